@@ -17,12 +17,13 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.kernels.jobs import wire
 from rlvr_lab.sandbox import Limits, Result, Sandbox, Unsupported, open_sandbox
 from rlvr_lab.sandbox.base import Closing
+from rlvr_lab.sandbox.choose import starting
 
 _PRELOAD = ("torch", "torch.utils.cpp_extension", "unittest.mock")
 _RUNNER = "wire devices native inputs watch runner"
 _NEEDS = {
-    "compiler": "wire compiler",
-    "survey": "wire survey",
+    "compiler": "wire toolkit compiler",
+    "survey": "wire toolkit survey",
     "runner": _RUNNER,
     "stock": f"{_RUNNER} stock",
 }
@@ -59,6 +60,11 @@ def torch_sandbox(
     if gpu:  # cpp_extension starts CUDA as it loads, and no fork could use CUDA after that.
         preload = ("torch",)
     image = os.environ.get("RLVR_KERNEL_IMAGE", "").strip() or ("rlvr-gpu" if gpu else "rlvr-kernels")
+    with starting(sandbox):
+        return _open(sandbox, image, gpu, preload)
+
+
+def _open(sandbox: str, image: str, gpu: str | bool, preload: Sequence[str]) -> Sandbox:
     if sandbox == "local":
         from rlvr_lab.sandbox.local import LocalSandbox
 

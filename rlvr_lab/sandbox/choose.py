@@ -1,10 +1,12 @@
 """Which back end runs the code. Only the caller, by naming `unsafe` or `fusion`, can run it unisolated."""
 
+import contextlib
 import importlib
 import os
+from collections.abc import Iterator
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox.protocol import NoSandbox, Sandbox
+from rlvr_lab.sandbox.protocol import NoSandbox, Sandbox, SandboxError
 
 BACK_ENDS = {
     "local": "LocalSandbox",
@@ -33,8 +35,22 @@ def open_sandbox(name: str | Sandbox | None = None) -> Sandbox:
     choices = f"Use {', '.join(_BY_VARIABLE)} or fusion, or unsafe for no isolation at all."
     if not isinstance(name, str) or name not in BACK_ENDS:
         raise InputError(f"There is no sandbox called {name!r}. {choices}")
-    sandbox: Sandbox = getattr(importlib.import_module(f"rlvr_lab.sandbox.{name}"), BACK_ENDS[name])()
+    with starting(name):
+        sandbox: Sandbox = getattr(importlib.import_module(f"rlvr_lab.sandbox.{name}"), BACK_ENDS[name])()
     return sandbox
+
+
+@contextlib.contextmanager
+def starting(name: str) -> Iterator[None]:
+    """Whatever a back end did not foresee as it starts becomes a `SandboxError`, with its cause."""
+    try:
+        yield
+    except (InputError, SandboxError):
+        raise
+    except Exception as error:
+        raise SandboxError(
+            f"The {name} sandbox could not start ({type(error).__name__}: {error})."
+        ) from error
 
 
 def _default() -> Sandbox:
@@ -52,6 +68,6 @@ def _default() -> Sandbox:
     for name in ISOLATING:
         try:
             return open_sandbox(name)
-        except NoSandbox as error:
+        except (NoSandbox, SandboxError) as error:
             reasons.append(f"{name}: {error}")
     raise NoSandbox(f"There is no sandbox to run code in. {_HOW} ({' '.join(reasons)})")

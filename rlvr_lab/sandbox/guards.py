@@ -102,8 +102,13 @@ _FORK_AND_FILL = """
     if any([os.wait()[1] == 9 for _ in range(4)]):
         return "memory"
 """
+# memfd_create, by number, as conda's and uv's Pythons lack it.
 _FILL_A_MEMORY_FILE = """
-    descriptor = os.memfd_create("probe")
+    import ctypes
+    number = {"x86_64": 319, "ppc64le": 360, "s390x": 350, "aarch64": 279, "riscv64": 279}[os.uname().machine]
+    descriptor = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(number), b"probe", ctypes.c_long(0))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create")
     for _ in range(160):
         os.write(descriptor, b"x" * 2**20)
 """

@@ -4,7 +4,8 @@ import math
 import numpy as np
 import pytest
 
-from rlvr_lab import InputError, Limits, NoSandbox, doctor, open_sandbox
+from rlvr_lab import InputError, Limits, NoSandbox, SandboxError, doctor, open_sandbox
+from rlvr_lab.kernels.workers import torch_sandbox
 from rlvr_lab.sandbox import guards
 
 
@@ -35,6 +36,27 @@ def test_the_default_is_local_then_docker_then_a_refusal(machine):
         open_sandbox("local")
     machine()
     with pytest.raises(NoSandbox, match=r"Start Docker.*No local here.*No docker here"):
+        open_sandbox()
+
+
+def test_an_unforeseen_failure_is_named_and_the_next_back_end_is_tried(machine, monkeypatch):
+    fault = AttributeError("module 'os' has no attribute 'x'")
+
+    def broken(**_):
+        raise fault
+
+    machine("docker")
+    monkeypatch.setattr("rlvr_lab.sandbox.local.LocalSandbox", broken)
+    assert open_sandbox() == "docker"
+    for opener in (open_sandbox, torch_sandbox):
+        with pytest.raises(
+            SandboxError, match=r"local sandbox could not start \(AttributeError: mod"
+        ) as raised:
+            opener("local")
+        assert raised.value.__cause__ is fault
+    machine()
+    monkeypatch.setattr("rlvr_lab.sandbox.local.LocalSandbox", broken)
+    with pytest.raises(NoSandbox, match=r"Start Docker.*no attribute 'x'.*No docker here"):
         open_sandbox()
 
 

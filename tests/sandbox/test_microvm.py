@@ -121,6 +121,8 @@ def test_an_interrupt_kills_the_vm(forger, monkeypatch):
 
 def test_a_vm_dies_with_an_owner_that_is_killed():
     """The stand-in for QEMU listens to nothing, as a guest that has been taken over would not."""
+    from rlvr_lab.sandbox.jail.walls import pidfd_open
+
     owner = """
 import sys
 from rlvr_lab.sandbox.microvm.qemu import VM
@@ -131,7 +133,7 @@ input()
     with subprocess.Popen(
         [sys.executable, "-c", owner], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as process:
-        ended = os.pidfd_open(int(process.stdout.readline()))
+        ended = pidfd_open(int(process.stdout.readline()))
         assert not select.select([ended], [], [], 0)[0]
         process.kill()
     assert select.select([ended], [], [], 120)[0]

@@ -13,11 +13,14 @@ from rlvr_lab.sandbox.remote.images import dockerfile
 
 # What CUDA's driver does: reserve far more than it uses, share memory, look for the card, and name a thread.
 AS_CUDA_DOES = """
-import mmap, os
+import ctypes, mmap, os
+def memfd_create():
+    if ctypes.CDLL(None, use_errno=True).memfd_create(b"x", 0) < 0:
+        raise OSError(ctypes.get_errno(), "")
 for step in (
     lambda: mmap.mmap(-1, 2**36, flags=mmap.MAP_PRIVATE, prot=0),
     lambda: mmap.mmap(-1, 4096),
-    lambda: os.memfd_create("x"),
+    memfd_create,
     lambda: os.listdir("/sys/devices"),
     lambda: os.open(f"/proc/self/task/{os.getpid()}/comm", os.O_WRONLY),
 ):

@@ -2,6 +2,7 @@
 
 wire      messages to and from the host
 native    how a candidate asks for a library to be built
+toolkit   which nvcc to use
 devices   the clock of a CPU and of a GPU
 inputs    making a call's inputs, and reading its outputs
 watch     noting PyTorch's operators, and patches

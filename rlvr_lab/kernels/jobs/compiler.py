@@ -1,12 +1,12 @@
 """The job that builds one library, and sends it back. With no GPU, CUDA is compiled and goes no further."""
 
 import os
-import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
 from typing import Any
 
+from rlvr_lab.kernels.jobs.toolkit import nvcc
 from rlvr_lab.kernels.jobs.wire import Line
 
 _NO_GPU = "90"  # An H100.
@@ -33,6 +33,8 @@ def _plain(source: str, language: str, flags: list[str], arch: str | None) -> by
     file, command = _COMMANDS[language]
     Path(file).write_text(source, encoding="utf-8")
     words = [*command.format(arch=arch or _NO_GPU).split(), file, *flags, "-o", "kernel.so", "-lm"]
+    if language == "cuda":
+        words[0] = nvcc()
     if language == "cuda" and not arch:
         _run([*words, "-c"])
         return b""
@@ -61,8 +63,6 @@ def _extension(spec: dict[str, Any], cuda: bool, arch: str | None) -> bytes:
 
 def main(spec: dict[str, Any], cuda: bool, arch: str | None, **_: Any) -> None:
     line = Line()
-    if not shutil.which("nvcc"):
-        os.environ["PATH"] += ":/usr/local/cuda/bin:/opt/cuda/bin"
     try:
         line.say({}, _plain(**spec, arch=arch) if "source" in spec else _extension(spec, cuda, arch))
     except Exception as error:

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
+from rlvr_lab.kernels.jobs.toolkit import nvcc
 from rlvr_lab.kernels.jobs.wire import Line
 
 
 def _says(program: str, *arguments: str) -> str:
-    found = shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin:/opt/cuda/bin")
+    found = shutil.which(program)
     done = found and subprocess.run([found, *arguments], capture_output=True, text=True)
     return done.stdout.strip() if done and not done.returncode else ""
 
@@ -40,7 +41,7 @@ def _facts(device: str) -> dict[str, Any]:
         "triton": None,
         "g++": _says("g++", "-dumpversion"),
         "native": hashlib.sha256(native.encode()).hexdigest(),
-        "nvcc": _says("nvcc", "--version").rpartition("release ")[2].partition(",")[0],
+        "nvcc": _says(nvcc(), "--version").rpartition("release ")[2].partition(",")[0],
     }
     with suppress(importlib.metadata.PackageNotFoundError):
         facts["triton"] = importlib.metadata.version("triton")

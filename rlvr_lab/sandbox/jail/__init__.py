@@ -1,6 +1,7 @@
 """The Linux side of the `local` sandbox. Read in this order:
 
 - `pool`: the host's hold on its workers.
+- `layout`: which files of Python and of the CUDA toolkit a job needs.
 - `walls`: the namespaces and the read-only root that a worker builds around itself, once.
 - `syscalls`: what the kernel is told to refuse.
 - `worker`: process 1 in there. It forks each job, watches it, and wipes up after it.

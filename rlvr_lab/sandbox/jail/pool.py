@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.sandbox.base import PipedJob
-from rlvr_lab.sandbox.jail import GPU, NOBODY, PATIENCE, STOP
+from rlvr_lab.sandbox.jail import GPU, NOBODY, PATIENCE, STOP, layout
 from rlvr_lab.sandbox.jail.syscalls import syscall_filter
 from rlvr_lab.sandbox.protocol import Ending, Limits, SandboxError
 
@@ -31,8 +31,11 @@ main(int(sys.argv[2]))"""
 
 def _environment(gpu: bool) -> dict[str, str]:
     """All that a job inherits."""
+    toolkit = layout.cuda_home()
+    # The executable may be a lone link, such as uv's ~/.local/bin/python3.12, with no `python` beside it.
+    programs = [Path(sys.executable).parent, Path(sys.prefix, "bin"), "/usr/local/bin", "/usr/bin", "/bin"]
     environment = {
-        "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+        "PATH": ":".join(dict.fromkeys(map(str, programs))),
         "HOME": "/tmp/work",
         "LANG": "C.UTF-8",
         "PYTHONHASHSEED": "0",  # Or the order of a set, and so a reward, would depend on the worker.
@@ -41,6 +44,8 @@ def _environment(gpu: bool) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
+    if toolkit:
+        environment["CUDA_HOME"] = str(toolkit)
     if "LD_LIBRARY_PATH" in os.environ:  # Some builds of Python find their own library no other way.
         environment["LD_LIBRARY_PATH"] = f"{sys.base_prefix}/lib"
     if gpu:  # In a container, the driver's libraries are often found no other way.

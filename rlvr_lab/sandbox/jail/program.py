@@ -141,9 +141,5 @@ def look_like_a_script() -> None:
     PathFinder.find_spec("absent", sys.path[1:])  # List the folders here, once for all jobs.
     atexit._clear()
     exec(_REHEARSAL, {})  # This fills caches, which every job would otherwise fill again.
-    for folder in [each for each in sys.path_importer_cache if each.startswith(("/tmp/", "/dev/shm/"))]:
-        del sys.path_importer_cache[
-            folder
-        ]  # A venv there is noted as missing, as only a job's disk links to it.
     gc.collect()
     gc.freeze()  # A collection in a job would copy every page that holds one of our objects.

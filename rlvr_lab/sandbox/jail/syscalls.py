@@ -3,7 +3,6 @@
 import errno
 import functools
 import mmap
-import os
 import socket
 
 _REFUSED = (
@@ -46,7 +45,7 @@ def syscall_filter(gpu: bool = False) -> bytes:
         for family in range(socket.AF_INET + 1, socket.AF_INET6):
             refuse(name, seccomp.Arg(0, seccomp.EQ, family))
 
-    with os.fdopen(os.memfd_create("filter"), "w+b", buffering=0) as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return file.read()
+    ours, theirs = socket.socketpair()  # libseccomp writes only to a descriptor, and this one needs no disk.
+    with ours, theirs:
+        rules.export_bpf(theirs)
+        return ours.recv(2**16)

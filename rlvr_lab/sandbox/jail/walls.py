@@ -8,7 +8,7 @@ import struct
 import sys
 from pathlib import Path
 
-from rlvr_lab.sandbox.jail import NOBODY
+from rlvr_lab.sandbox.jail import NOBODY, layout
 from rlvr_lab.sandbox.jail.program import WORK
 
 SYSTEM = [
@@ -36,6 +36,7 @@ _NEW_IPC, _NEW_UTS, _NEW_CGROUP = 0x8000000, 0x4000000, 0x2000000
 NOSUID, NODEV, NOEXEC, REMOUNT, BIND, RECURSIVE, PRIVATE = 2, 4, 8, 32, 0x1000, 0x4000, 0x40000
 _DETACH = 2
 _MOUNT_SETATTR, _AT_CWD, _AT_RECURSIVE, _ATTR_READ_ONLY_NOSUID = 442, -100, 0x8000, 3
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _SET_DEATH_SIGNAL, _SET_DUMPABLE, _SET_SECCOMP, _NO_NEW_PRIVILEGES = 1, 4, 22, 38
 _DROP_BOUND, _AMBIENT, _RAISE = 24, 47, 2
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
@@ -53,6 +54,19 @@ def check(result: int, what: str) -> None:
 def mount(source: str, target: str | Path, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = os.fsencode(source), os.fsencode(target), kind.encode()
     check(libc.mount(*names, ctypes.c_ulong(flags), options.encode()), f"mount {source}")
+
+
+def pidfd_open(pid: int) -> int:
+    """By number, as a Python that was built for an old glibc (conda's, uv's) has no pidfd call, nor has that glibc."""
+    descriptor: int = libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
+    check(descriptor, "pidfd_open")
+    return descriptor
+
+
+def pidfd_send_signal(descriptor: int, number: int) -> None:
+    check(
+        libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, descriptor, number, 0, 0))), "pidfd_send_signal"
+    )
 
 
 def enter_namespaces(*, network: bool = False) -> None:
@@ -118,13 +132,20 @@ def pivot_here() -> None:
     os.chdir("/")
 
 
-def _visible() -> list[Path]:
-    """Parts of Python's prefixes and never the whole, since a prefix may be a project or a home."""
-    prefixes = {sys.prefix, sys.base_prefix, sys.base_exec_prefix}
-    paths = {Path(p, name) for p in prefixes for name in ("bin", "lib", "lib64", "include", "pyvenv.cfg")}
-    paths |= {Path(sys.executable).resolve(), *map(Path, SYSTEM + _CUDA)}
-    found = {form for path in paths if os.access(path, os.F_OK) for form in (path, path.resolve())}
-    return sorted(path for path in found if found.isdisjoint(path.parents))
+def _visible() -> tuple[list[Path], dict[Path, Path]]:
+    """The files and folders to mount, and the symbolic links outside those that lead to them."""
+    paths = [path for path in (*layout.needed(), *map(Path, SYSTEM + _CUDA)) if os.access(path, os.F_OK)]
+    found = {path.resolve() for path in paths}
+    links = {link: target for path in paths for link, target in layout.links_to(path).items()}
+    return (
+        sorted(path for path in found if found.isdisjoint(path.parents)),
+        {link: target for link, target in links.items() if found.isdisjoint(link.parents)},
+    )
+
+
+def _is_covered(path: Path) -> bool:
+    """By each job's own /tmp."""
+    return path.is_relative_to("/tmp") or path.is_relative_to("/dev/shm")
 
 
 def _gpu_files() -> list[Path]:
@@ -137,7 +158,8 @@ def build_root(*, gpu: bool = False) -> tuple[int, dict[Path, str]]:
 
     Returns a descriptor of a /proc that only the worker has, and the links that each fresh /tmp needs.
     """
-    sources = {path: os.open(path, os.O_PATH) for path in _visible()}  # Now, as the new root covers /tmp.
+    visible, leading = _visible()
+    sources = {path: os.open(path, os.O_PATH) for path in visible}  # Now, as the new root covers /tmp.
     devices = {Path("/dev", name): Path("/dev", real) for name, real in DEVICES.items()}
     devices |= {path: path for path in _gpu_files()} if gpu else {}
     sources |= {path: os.open(real, os.O_PATH) for path, real in devices.items()}
@@ -153,13 +175,19 @@ def build_root(*, gpu: bool = False) -> tuple[int, dict[Path, str]]:
 
     links = {}
     for path, descriptor in sources.items():
-        if path.is_relative_to("/tmp") or path.is_relative_to("/dev/shm"):  # Each job's /tmp would hide it.
+        if _is_covered(path):
             links[path] = f"/python{path}"
         source, target = f"/proc/self/fd/{descriptor}", Path(links.get(path, path)).relative_to("/")
         target.parent.mkdir(parents=True, exist_ok=True)
         target.mkdir() if Path(source).is_dir() else target.touch()
         mount(source, target, flags=BIND | RECURSIVE)
         os.close(descriptor)
+    for path, destination in leading.items():
+        if _is_covered(path):
+            links[path] = str(destination)
+        copy = Path("python" if path in links else ".", path.relative_to("/"))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.symlink_to(destination)
 
     mount("proc", "proc", "proc", NOSUID | NODEV | NOEXEC, "hidepid=2")  # A job does not see the worker.
     mount("proc", "/proc", "proc", NOSUID | NODEV | NOEXEC)

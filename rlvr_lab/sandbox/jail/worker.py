@@ -34,9 +34,7 @@ def main(descriptor: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A job can send process 1 only the signals that it handles.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    if PRELOAD in os.environ:
-        worker.preload(os.environ.pop(PRELOAD))
-    program.look_like_a_script()
+    worker.warm_up(os.environ.pop(PRELOAD, ""))
     while True:
         worker.serve()
 
@@ -56,17 +54,19 @@ class _Worker:
         with contextlib.suppress(OSError):
             self.last_pid = os.open("sys/kernel/ns_last_pid", os.O_WRONLY, dir_fd=proc)
 
-    def preload(self, names: str) -> None:
-        self._mount_disk()  # A package may look for a temporary folder as it loads.
-        program.preload(names)
-        walls.drop_disk()
+    def warm_up(self, preload: str) -> None:
+        # A package may look for a temporary folder as it loads, and only a disk links to a Python in /tmp.
+        self._mount_disk()
+        program.preload(preload)
         self.own_bytes = _own_bytes()
+        program.look_like_a_script()
+        walls.drop_disk()
 
     def serve(self) -> None:
         if not self.has_disk:
             self._mount_disk()
         pid, go = self._fork()
-        exited = os.pidfd_open(pid)
+        exited = walls.pidfd_open(pid)
         events = select.poll()
         events.register(self.host, select.POLLIN)
         events.register(exited, select.POLLIN)

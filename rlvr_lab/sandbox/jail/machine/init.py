@@ -15,7 +15,7 @@ import time
 from collections import deque
 from typing import Any, NoReturn
 
-from rlvr_lab.sandbox.jail import HEARD, PATIENCE, STOP, usage
+from rlvr_lab.sandbox.jail import HEARD, PATIENCE, STOP, usage, walls
 from rlvr_lab.sandbox.jail.machine import command
 
 _TICK = 0.02
@@ -83,7 +83,7 @@ class Init:
 
     def _watch(self, pid: int, request: dict[str, Any]) -> Ending:
         """Wait until the command's first process ends, or it passes a limit."""
-        started, exited = time.monotonic(), os.pidfd_open(pid)
+        started, exited = time.monotonic(), walls.pidfd_open(pid)
         try:
             while True:
                 ready = select.select([self.host.fileno(), exited], [], [], _TICK)[0]
@@ -111,7 +111,7 @@ class Init:
                     return "timeout", None
         finally:
             with contextlib.suppress(ProcessLookupError):  # It may not have had its mark yet.
-                signal.pidfd_send_signal(exited, signal.SIGKILL)
+                walls.pidfd_send_signal(exited, signal.SIGKILL)
             select.select([exited], [], [])
             os.close(exited)
 
@@ -138,7 +138,7 @@ class Init:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(int(pid), signal.SIGKILL)
             for pid in pids:
-                with contextlib.suppress(OSError), open(os.pidfd_open(int(pid)), "rb", 0) as exited:  # noqa: PTH123
+                with contextlib.suppress(OSError), open(walls.pidfd_open(int(pid)), "rb", 0) as exited:  # noqa: PTH123
                     select.select([exited], [], [], 1)
             ended.update(pids)
         with contextlib.suppress(ProcessLookupError):

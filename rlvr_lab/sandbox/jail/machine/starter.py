@@ -1,5 +1,6 @@
 """Forks once for each machine. It exits, taking every machine with it, when the host hangs up."""
 
+import array  # noqa: F401 (socket.recv_fds imports it, from Python 3.13)
 import contextlib
 import gc
 import marshal

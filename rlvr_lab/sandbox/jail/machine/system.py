@@ -11,9 +11,10 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlvr_lab.sandbox.jail import NOBODY, walls
+from rlvr_lab.sandbox.jail import NOBODY, layout, walls
 
 _CERTIFICATES = ("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
+_CONDA_CERTIFICATES = "ssl/cert.pem"
 _LEFT_OUT = ("/usr/local/bin", "/nix/store")
 _PACKAGES = ("site-packages", "dist-packages")  # Ours is among them, with its tasks' tests and solutions.
 _ETC = {
@@ -76,7 +77,8 @@ def _survey() -> tuple[System, dict[Path, Path]]:
     if not place.is_relative_to(prefix):
         system.links[prefix] = place
     wanted = {Path(path): Path(path) for path in (*walls.SYSTEM, *_CERTIFICATES) if path not in _LEFT_OUT}
-    wanted |= {place / name: prefix / name for name in ("bin", "lib", "lib64", "include")}
+    wanted |= {place / name: prefix / name for name in layout.PREFIX_PARTS}
+    wanted[place / _CONDA_CERTIFICATES] = (prefix / _CONDA_CERTIFICATES).resolve()
     wanted[Path("/etc/os-release")] = Path("/etc/os-release").resolve()
     system.files = {Path("/etc", name): data for name, data in _ETC.items()}
     sources = {}

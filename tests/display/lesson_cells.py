@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from functools import cache
 from pathlib import Path
 
 import nbformat
@@ -11,6 +12,7 @@ from rlvr_lab.display import check
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
+@cache
 def exercises():
     """(lesson, function name, stub source, solution source) for every cell tagged `exercise`."""
     found = []
@@ -24,7 +26,9 @@ def exercises():
     return found
 
 
-def assert_mistake_is_named(signature, expression, hint, **space):
-    exec(f"def {signature}:\n    return {expression}", space)
-    feedback = check(space[signature.partition("(")[0]])
-    assert (feedback.outcome, hint in feedback.message) == ("wrong", True), feedback
+def defined(name, *sources):
+    """The function, after running the sources in turn. A stub cell holds the exercise's imports, so it goes first."""
+    space = {"check": check}
+    for source in sources:
+        exec(source, space)
+    return space[name]

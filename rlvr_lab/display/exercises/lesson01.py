@@ -1,5 +1,9 @@
 """Lesson 01's exercises."""
 
+from itertools import pairwise
+from random import Random
+
+from rlvr_lab.display.exercises.attempt import Case
 from rlvr_lab.display.exercises.exercise import Exercise
 
 
@@ -23,6 +27,27 @@ def _unseen_questions(train: list[str], test: list[str]) -> list[str]:
     return [question for question in test if _plain(question) not in map(_plain, train)]
 
 
+def _draw_policy(rng: Random) -> Case:
+    cuts = [0, *sorted(rng.sample(range(1, 100), rng.randint(0, 5))), 100]
+    chances = [(end - start) / 100 for start, end in pairwise(cuts)]
+    return chances, [rng.randint(-4, 8) / 4 for _ in chances]
+
+
+def _draw_completion(rng: Random) -> Case:
+    answer = str(rng.randint(0, 200))
+    start = rng.choice(["", "", "So: ", f"It is {answer}.\n", f"Answer: {answer} "])
+    final = rng.choice([answer, answer, f"{answer}0", f"1{answer}", f"{answer} or 3"])
+    return f"{start}Answer:{' ' * rng.randint(0, 3)}{final}{' ' * rng.randint(0, 2)}", answer
+
+
+def _draw_questions(rng: Random) -> Case:
+    def question() -> str:
+        text = f"Add {rng.randint(1, 3)} to {rng.randint(1, 2)}".replace(" ", " " * rng.randint(1, 3))
+        return rng.choice([text, text.upper(), text.lower()])
+
+    return [question() for _ in range(rng.randint(1, 4))], [question() for _ in range(rng.randint(1, 5))]
+
+
 EXERCISES = [
     Exercise(
         name="expected_reward",
@@ -33,23 +58,24 @@ EXERCISES = [
             ([0.7, 0.3], [0.5, 1.0]),
         ],
         mistakes={
-            "That is the plain mean. A likely reply should count for more than a rare one.": (
+            "That is the plain mean. A likely completion should count for more than a rare one.": (
                 lambda chances, rewards: sum(rewards) / len(rewards)
             ),
-            "The chances already add up to 1, so there is no need to divide by the number of replies.": (
+            "The probabilities already add up to 1, so there is no need to divide by the number of completions.": (
                 lambda chances, rewards: _expected_reward(chances, rewards) / len(rewards)
             ),
-            "That is the reward of the likeliest reply. The policy picks the others too, sometimes.": (
+            "That is the reward of the likeliest completion. The policy picks the others too, sometimes.": (
                 lambda chances, rewards: rewards[chances.index(max(chances))]
             ),
-            "A reward need not be 0 or 1. Multiply each chance by its reward.": (
+            "A reward need not be 0 or 1. Multiply each probability by its reward.": (
                 lambda chances, rewards: _expected_reward(chances, [reward > 0 for reward in rewards])
             ),
-            "A reward can lie between 0 and 1, and still counts. Multiply each chance by its reward.": (
+            "A reward can lie between 0 and 1, and still counts. Multiply each probability by its reward.": (
                 lambda chances, rewards: _expected_reward(chances, [reward == 1 for reward in rewards])
             ),
         },
         praise="This is the number that training pushes up.",
+        draw=_draw_policy,
     ),
     Exercise(
         name="one_answer_checker",
@@ -65,23 +91,66 @@ EXERCISES = [
             ("Answer:  5\n", "5"),
         ],
         mistakes={
-            "A reply with two answers is still paid. Count how often 'Answer:' appears.": (
+            "A completion with two answers is still rewarded. Count how often 'Answer:' appears.": (
                 lambda completion, answer: "Answer:" in completion and _final(completion) == answer
             ),
-            "A reply with no 'Answer:' at all is paid. Ask for exactly one.": (
+            "A completion with no 'Answer:' at all is rewarded. Ask for exactly one.": (
                 lambda completion, answer: completion.count("Answer:") <= 1 and _final(completion) == answer
             ),
-            "Mentioning the key is enough to be paid. Compare it with all that follows 'Answer:'.": (
+            "Mentioning the reference answer is enough to score 1. Compare it with all that follows 'Answer:'.": (
                 lambda completion, answer: completion.count("Answer:") == 1 and answer in completion
             ),
-            "The key is found inside a longer number. Compare with ==, not with `in`.": (
+            "The reference answer is found inside a longer number. Compare with ==, not with `in`.": (
                 lambda completion, answer: completion.count("Answer:") == 1 and answer in _final(completion)
+            ),
+            "A longer number can end with the reference answer. Compare with ==, not with .endswith().": (
+                lambda completion, answer: (
+                    completion.count("Answer:") == 1 and _final(completion).endswith(answer)
+                )
             ),
             "The spaces around the final answer get in the way. Use .strip().": (
                 lambda completion, answer: completion.split("Answer:")[1:] == [answer]
             ),
         },
-        praise="Giving several answers no longer pays.",
+        praise="Giving several answers no longer earns a reward.",
+        edges={
+            "All that follows 'Answer:' must be the reference answer, not only its first or last word or line.": [
+                ("Answer: 12 or 7", "12"),
+                ("Answer: 7 or 12", "12"),
+                ("Answer: not 12", "12"),
+                ("Answer: 12\nor 7", "12"),
+                ("Answer: 7\n12", "12"),
+                ("Answer: maybe: 12", "12"),
+            ],
+            "'Answer:' must appear exactly once, even if the answers agree.": [
+                ("Answer: 12 Answer: 12", "12"),
+                ("Answer: Answer: 12", "12"),
+                ("Answer: 1 Answer: 2 Answer: 12", "12"),
+            ],
+            "Spaces around the final answer do not matter, and there may be none.": [
+                ("Answer:12", "12"),
+                ("Answer:   12  ", "12"),
+            ],
+            "Compare the whole final answer, as text. Remove only the spaces around it.": [
+                ("Answer: 1 2", "12"),
+                ("Answer: -12", "12"),
+                ("Answer: 12.5", "12"),
+                ("Answer: 1", "12"),
+                ("Answer: twelve", "12"),
+                ("Answer: -3", "-3"),
+            ],
+            "A completion that gives no answer earns 0.": [
+                ("Answer:", "12"),
+                ("", "12"),
+                ("12 Answer:", "12"),
+            ],
+            "The marker is exactly 'Answer:', with its capital and its colon.": [
+                ("Answer 12", "12"),
+                ("answer: 12", "12"),
+                ("Answer in full. Sum: 5 + 7. Answer: 12", "12"),
+            ],
+        },
+        draw=_draw_completion,
     ),
     Exercise(
         name="unseen_questions",
@@ -109,5 +178,34 @@ EXERCISES = [
             ),
         },
         praise="A memoriser gets no help from what is left.",
+        edges={
+            "The same words in another order, or repeated, make another question. Compare lists of words, not sets.": [
+                (["What is 5 - 3 ?"], ["What is 3 - 5 ?"]),
+                (["Add 2 + 2"], ["Add 2 + 2 + 2"]),
+            ],
+            "Spaces still separate words: '1 2' is not '12'. Use .split(), and do not delete the spaces.": [
+                (["Sort 1 23"], ["Sort 12 3"])
+            ],
+            "A question that is only part of another is a different question. Compare whole questions.": [
+                (["What is 2 + 25"], ["What is 2 + 2"]),
+                (["What is 2 + 2"], ["What is 2 + 25"]),
+            ],
+            "Only capitals and spaces may differ. Another sign makes another question.": [
+                (["What is 4 + 2?"], ["What is 4 - 2?"])
+            ],
+            "Compare each test question with every training question.": [
+                (["Add 1", "Add 2", "Add 3"], ["Add 3", "Add 2", "Add 4", "Add 1"])
+            ],
+            "Keep every unseen question, in order and as it was written, even one that the test repeats.": [
+                (["Add 1"], ["Add 9", " ADD  2 ", "Add 9", "Add 5"]),
+                ([], ["Add 1"]),
+            ],
+            "Any number of spaces counts as one, in both lists.": [
+                (["Add    1"], ["Add 1"]),
+                (["ADD 1"], ["  Add     1 "]),
+            ],
+            "With no unseen question, the result is an empty list.": [(["Add 1"], [])],
+        },
+        draw=_draw_questions,
     ),
 ]

@@ -15,7 +15,7 @@ def _is_pushed(ratio: float, advantage: float) -> bool:
 
 
 def _smallest(enough: Callable[[int], bool]) -> int:
-    return next(size for size in range(2, 1000) if enough(size))
+    return next(size for size in range(2, 10_000) if enough(size))
 
 
 def _group_size_needed(pass_rate: float, limit: float) -> int:
@@ -45,6 +45,7 @@ EXERCISES = [
             ),
         },
         praise="Each is the plain advantage times G / (G - 1), which is the short cut that the loss takes.",
+        draw=lambda rng: ([rng.randint(-4, 8) / 4 for _ in range(rng.randint(2, 8))],),
     ),
     Exercise(
         name="is_pushed",
@@ -71,6 +72,14 @@ EXERCISES = [
             ),
         },
         praise="The clip only ever stops a token that has already gone far in the wanted direction.",
+        edges={
+            "The clip is at 0.8 and 1.2, whatever the size of the advantage.": [
+                (ratio, advantage)
+                for advantage in (0.01, -0.01, 3.0, -3.0)
+                for ratio in (0.799, 0.801, 1.199, 1.201)
+            ]
+        },
+        draw=lambda rng: (rng.randrange(5, 300, 10) / 100, rng.randint(-8, 8) / 4),
     ),
     Exercise(
         name="group_size_needed",
@@ -91,5 +100,14 @@ EXERCISES = [
             ),
         },
         praise="Try a pass rate of 0.01: questions that are too hard cost a great many rollouts.",
+        edges={
+            "The share may equal the limit, and a group of 2 may be enough.": [
+                (0.5, 0.5),
+                (0.5, 0.125),
+                (0.4, 0.9),
+            ],
+            "A very hard or very easy question needs a very large group.": [(0.002, 0.05), (0.99, 0.01)],
+        },
+        draw=lambda rng: (rng.randint(3, 97) / 100, rng.randrange(13, 900, 10) / 1003),
     ),
 ]

@@ -1,7 +1,9 @@
 """Exercises of lesson 06: the batch arithmetic, the signal in a batch, and an honest gain."""
 
 from collections.abc import Sequence
+from random import Random
 
+from rlvr_lab.display.exercises.attempt import Case
 from rlvr_lab.display.exercises.exercise import Exercise
 
 Groups = Sequence[Sequence[float | None]]
@@ -13,6 +15,17 @@ def _mixed_share(groups: Groups) -> float:
 
 def _mixed_share_of_zeros(groups: Groups) -> float:
     return _mixed_share([[reward or 0 for reward in group] for group in groups])
+
+
+def _draw_batch(rng: Random) -> Case:
+    updates = rng.randint(1, 6)
+    return updates * rng.randint(1, 9), rng.randint(2, 16), updates, rng.randint(1, 4)
+
+
+def _draw_groups(rng: Random) -> Case:
+    scales: Groups = [[0, 1, None], [0, 0.5, 1, None], [-1, 1]]
+    size, rewards = rng.randint(2, 4), rng.choice(scales)
+    return ([rng.choices(rewards, k=size) for _ in range(rng.randint(1, 5))],)
 
 
 EXERCISES = [
@@ -38,6 +51,13 @@ EXERCISES = [
             ),
         },
         praise="Sampling costs the same however you cut the batch.",
+        edges={
+            "It is the rollouts that are divided between the updates, so a group may be split.": [
+                (3, 8, 2, 1),
+                (1, 8, 4, 2),
+            ]
+        },
+        draw=_draw_batch,
     ),
     Exercise(
         name="mixed_share",
@@ -61,6 +81,7 @@ EXERCISES = [
             ),
         },
         praise="When this number nears 0, more steps will not help.",
+        draw=_draw_groups,
     ),
     Exercise(
         name="gain_over_best",
@@ -81,5 +102,10 @@ EXERCISES = [
             ),
         },
         praise="This is the figure to quote.",
+        edges={"Scores need not be whole numbers. Do not round.": [(12.375, [12.25])]},
+        draw=lambda rng: (
+            rng.randint(0, 200) / 2,
+            [rng.randint(0, 200) / 2 for _ in range(rng.randint(1, 5))],
+        ),
     ),
 ]

@@ -1,8 +1,10 @@
 """Exercises of lesson 07: the denominator, the paired error, and the price of a smaller gain."""
 
 from collections.abc import Callable, Sequence
+from random import Random
 from statistics import pstdev, stdev, variance
 
+from rlvr_lab.display.exercises.attempt import Case
 from rlvr_lab.display.exercises.exercise import Exercise
 
 Means = Sequence[float]
@@ -14,6 +16,17 @@ def _score_without(*left_out: str) -> Callable[[list[str]], float]:
 
 def _differences(base: Means, new: Means) -> list[float]:
     return [after - before for before, after in zip(base, new, strict=True)]
+
+
+def _draw_statuses(rng: Random) -> Case:
+    scored = ["pass", "pass", "fail", "no_answer", "timeout"]
+    statuses = rng.choices(scored, k=rng.randint(1, 7)) + ["error"] * rng.randint(0, 3)
+    return (rng.sample(statuses, len(statuses)),)
+
+
+def _draw_means(rng: Random) -> Case:
+    tasks = rng.randint(2, 8)
+    return tuple([rng.randint(0, 8) / 8 for _ in range(tasks)] for _side in ("base", "new"))
 
 
 EXERCISES = [
@@ -28,7 +41,7 @@ EXERCISES = [
         mistakes={
             "An error is not the model's doing. Leave it out of the denominator.": _score_without(),
             "The model can cause a timeout, so it counts as wrong.": _score_without("error", "timeout"),
-            "Giving no answer is wrong too. Left out, it would pay to keep quiet.": (
+            "Giving no answer is wrong too. Left out, the model would gain by keeping quiet.": (
                 _score_without("error", "no_answer")
             ),
             "Only an error is left out. Whatever the model can cause counts against it.": (
@@ -36,6 +49,7 @@ EXERCISES = [
             ),
         },
         praise="Report how many were left out, too.",
+        draw=_draw_statuses,
     ),
     Exercise(
         name="paired_error",
@@ -45,17 +59,18 @@ EXERCISES = [
             "That treats the two sides as different tasks. Subtract task by task first.": (
                 lambda base, new: ((variance(base) + variance(new)) / len(base)) ** 0.5
             ),
-            "That is the spread of one task. A mean is steadier: divide by the root of the count.": (
+            "That is the standard deviation of one task. A mean is steadier: divide by the root of the count.": (
                 lambda base, new: stdev(_differences(base, new))
             ),
             "Noise shrinks with the square root of the count, not with the count.": (
                 lambda base, new: stdev(_differences(base, new)) / len(base)
             ),
-            "Nearly. A sample's spread divides by n - 1: use statistics.stdev, or ddof=1.": (
+            "Nearly. A sample's standard deviation divides by n - 1: use statistics.stdev, or ddof=1.": (
                 lambda base, new: pstdev(_differences(base, new)) / len(base) ** 0.5
             ),
         },
         praise="The tasks' own difficulty has cancelled out.",
+        draw=_draw_means,
     ),
     Exercise(
         name="tasks_needed",
@@ -73,5 +88,7 @@ EXERCISES = [
             ),
         },
         praise="This is why small gains are so dear to prove.",
+        edges={"Do not round, even if the result is not a whole number.": [(10, 1, 2), (100, 5, 3)]},
+        draw=lambda rng: (rng.randint(10, 900), rng.randint(1, 30) / 2, rng.randint(1, 30) / 2),
     ),
 ]

@@ -3,7 +3,9 @@
 import posixpath
 from collections.abc import Collection
 from pathlib import PurePosixPath
+from random import Random
 
+from rlvr_lab.display.exercises.attempt import Case
 from rlvr_lab.display.exercises.exercise import Exercise
 
 
@@ -21,6 +23,25 @@ def _total(logprobs: list[float], mask: list[int]) -> float:
 
 _NEVER, _AGENT, _TESTS = "no machine", "agent timed out", "tests hung"
 
+
+def _draw_endings(rng: Random) -> Case:
+    endings = rng.choices(["passed", "passed", "failed", _AGENT, _TESTS], k=rng.randint(1, 6))
+    endings += [_NEVER] * rng.randint(0, 3)
+    return (rng.sample(endings, len(endings)),)
+
+
+def _draw_path(rng: Random) -> Case:
+    """It ends in a file's name, since the statement leaves open whether the folder is inside itself."""
+    folder = rng.choice(["/app", "/work", "/home/agent"])
+    steps = rng.choices(["src", "..", ".", posixpath.basename(folder)], k=rng.randint(0, 3))
+    return "/".join([rng.choice([folder, folder, f"{folder}2", "/etc"]), *steps, "a.txt"]), folder
+
+
+def _draw_episode(rng: Random) -> Case:
+    mask = [1, *rng.choices([0, 1], k=rng.randint(0, 6))]
+    return [rng.randint(-20, 0) / 4 for _ in mask], rng.sample(mask, len(mask)), rng.randint(-8, 8) / 4
+
+
 EXERCISES = [
     Exercise(
         "success_rate",
@@ -32,7 +53,7 @@ EXERCISES = [
             (["passed", _TESTS, _TESTS, _TESTS],),
         ],
         {
-            "You count a machine that never came up against the agent. Leave that trial out.": lambda e: (
+            "You count a sandbox that never came up against the agent. Leave that trial out.": lambda e: (
                 _rate(e, dropped=[])
             ),
             "You leave out hung tests, so an agent that expects to fail gains by hanging them.": lambda e: (
@@ -46,6 +67,7 @@ EXERCISES = [
             ),
         },
         "Nothing that the agent can do takes a trial out of the count.",
+        draw=_draw_endings,
     ),
     Exercise(
         "reaches_grader",
@@ -74,6 +96,21 @@ EXERCISES = [
             ),
         },
         "The real hand-over has one more way out to watch: a symbolic link.",
+        edges={
+            "What counts is where the path ends up, counted from the root.": [
+                ("/bin/../app/a.txt", "/app"),
+                ("/app/../app/a.txt", "/app"),
+                ("/app/../apple/pie", "/app"),
+                ("/tmp/app/a.txt", "/app"),
+                ("/app/..", "/app"),
+            ],
+            "Dots climb only when a whole step is '..'.": [("/app/..notes", "/app"), ("/app/a..b", "/app")],
+            "Use the working directory that you are given.": [
+                ("/work/a.txt", "/work"),
+                ("/app/a.txt", "/work"),
+            ],
+        },
+        draw=_draw_path,
     ),
     Exercise(
         "masked_loss",
@@ -98,5 +135,6 @@ EXERCISES = [
             ),
         },
         "However much a command prints, it adds nothing to the loss and takes nothing away.",
+        draw=_draw_episode,
     ),
 ]

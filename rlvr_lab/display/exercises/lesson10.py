@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from math import hypot, sqrt
+from random import Random
 
+from rlvr_lab.display.exercises.attempt import Case
 from rlvr_lab.display.exercises.exercise import Exercise
 from rlvr_lab.kernels.refinement import discounted
 
@@ -23,16 +25,36 @@ def _within(allowed: Callable[[float, float], float]) -> Callable[[Numbers, Numb
     return is_close
 
 
+def _draw_timing(rng: Random) -> Case:
+    speedup = rng.randint(4, 30)
+    return (
+        rng.random() < 0.8,
+        speedup / 10,
+        (speedup - rng.randint(1, 3)) / 10,
+        (speedup + rng.randint(1, 6)) / 10,
+    )
+
+
+def _draw_outputs(rng: Random) -> Case:
+    """One element is off by a little less, or a little more, than it may be."""
+    scale = rng.choice([0.001, 1, 1000])
+    want = [rng.choice([-9, -2, 1, 3, 20]) * scale for _ in range(rng.randint(1, 5))]
+    got, i = list(want), rng.randrange(len(want))
+    allowed = 1e-4 * (abs(want[i]) + hypot(*want) / sqrt(len(want)))
+    got[i] = round(got[i] + allowed * rng.choice([-1.03, -0.97, 0.97, 1.03]), 10)
+    return got, want
+
+
 EXERCISES = [
     Exercise(
         "kernel_reward",
         _reward,
         [(True, 2.0, 1.8, 2.2), (False, 9.0, 8.0, 10.0), (True, 1.05, 0.9, 1.2), (True, 0.5, 0.4, 0.6)],
         {
-            "You pay for a speed-up that may be noise. If the interval holds 1, count 1.": lambda c, s, lo, hi: (
+            "You reward a speed-up that may be noise. If the interval holds 1, count 1.": lambda c, s, lo, hi: (
                 c * (0.3 + s)
             ),
-            "You pay a wrong kernel for its speed, and doing nothing is very fast.": lambda c, s, lo, hi: (
+            "You reward a wrong kernel for its speed, and doing nothing is very fast.": lambda c, s, lo, hi: (
                 0.3 * c + (1 if lo <= 1 <= hi else s)
             ),
             "You count a kernel that is clearly slower as 1, so nothing tells it to speed up.": lambda c, s, lo, hi: (
@@ -43,6 +65,22 @@ EXERCISES = [
             ),
         },
         "A kernel that only ties with PyTorch now earns 1.3, lucky or not. A clear speed-up still carries some noise.",
+        edges={
+            "An interval that ends at exactly 1 still holds 1.": [
+                (True, 1.1, 1.0, 1.2),
+                (True, 0.9, 0.8, 1.0),
+            ],
+            "An interval that only just misses 1 does not hold it.": [
+                (True, 1.1, 1.01, 1.2),
+                (True, 0.9, 0.8, 0.99),
+            ],
+            "A clear speed-up counts as it was measured, without rounding.": [(True, 1.234, 1.1, 1.4)],
+            "A wrong kernel earns 0, whatever its interval.": [
+                (False, 1.05, 0.9, 1.2),
+                (False, 0.5, 0.4, 0.6),
+            ],
+        },
+        draw=_draw_timing,
     ),
     Exercise(
         "is_close",
@@ -67,6 +105,26 @@ EXERCISES = [
             ),
         },
         "Multiply both lists by any number, and your answer stays the same.",
+        edges={
+            "An error of exactly the allowance passes, so zeros are close to zeros.": [
+                ([0.0, 0.0], [0.0, 0.0])
+            ],
+            "Each element may be off by 0.0001 × (its own size + the root mean square of `want`).": [
+                ([1.0, 7.00119], [1.0, 7.0]),
+                ([1.0, 7.00121], [1.0, 7.0]),
+                ([-1.00059, 7.0], [-1.0, 7.0]),
+                ([-1.00061, 7.0], [-1.0, 7.0]),
+            ],
+            "The sizes come from `want`. The kernel chooses `got`, and must not widen its own allowance.": [
+                ([1.00020001], [1.0]),
+                ([0.99980001], [1.0]),
+            ],
+            "An element with the wrong sign, or in the wrong place, is not close.": [
+                ([-1.0, 2.0], [1.0, 2.0]),
+                ([2.0, 1.0], [1.0, 2.0]),
+            ],
+        },
+        draw=_draw_outputs,
     ),
     Exercise(
         "returns",
@@ -85,5 +143,6 @@ EXERCISES = [
             "You add the later scores with no discount.": lambda s, d: discounted(s, 1),
         },
         "A turn that scored 0 can now have a positive advantage, if it led somewhere.",
+        draw=lambda rng: ([rng.randint(0, 8) / 2 for _ in range(rng.randint(1, 6))], rng.randint(0, 10) / 10),
     ),
 ]

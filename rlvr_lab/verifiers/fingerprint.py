@@ -80,6 +80,11 @@ class Fingerprint:
             if self._is_library(thing.__module__):
                 return thing.__name__
             own = {k: v for k, v in vars(thing).items() if isinstance(v, FunctionType) or k[:2] != "__"}
+            for name in (
+                "__annotate__",
+                "__annotate_func__",
+            ):  # Python 3.14's, which holds the class's place.
+                own.pop(name, None)
             return [of(thing.__bases__), self._named(own, of)]
         return [of(type(thing)), self._instance(thing, of)]
 

@@ -12,6 +12,7 @@ from rlvr_lab.verifiers.base import all_parts
 from rlvr_lab.verifiers.function import FunctionVerifier
 
 _MOST = 120
+_ADDED_BY_PYTHON = ("__doc__", "__module__", "__static_attributes__", "__annotate_func__")
 _DEEPEST = 8
 
 
@@ -58,5 +59,5 @@ def _inside(thing: Any, depth: int) -> list[Any]:
         return [*constants, *named, *cells, thing.__defaults__, list((thing.__kwdefaults__ or {}).values())]
     if callable(thing) and not inspect.isclass(thing) and depth < 3:
         members = {**vars(type(thing)), **getattr(thing, "__dict__", {})}
-        return [value for name, value in members.items() if name not in ("__doc__", "__module__")]
+        return [value for name, value in members.items() if name not in _ADDED_BY_PYTHON]
     return []

@@ -63,6 +63,8 @@ def _extension(spec: dict[str, Any], cuda: bool, arch: str | None) -> bytes:
 
 def main(spec: dict[str, Any], cuda: bool, arch: str | None, **_: Any) -> None:
     line = Line()
+    if cuda:  # For torch, which would not look in /opt/cuda.
+        os.environ["PATH"] += f":{Path(nvcc()).parent}"
     try:
         line.say({}, _plain(**spec, arch=arch) if "source" in spec else _extension(spec, cuda, arch))
     except Exception as error:

@@ -134,6 +134,11 @@ def look_like_a_script() -> None:
     """In the worker, once: leave the interpreter as each job should find it."""
     for name in PRELOADED.split():
         importlib.import_module(name)
+    if sys.version_info >= (3, 14):
+        # Its default, forkserver, runs the job's source again, so a reward would depend on Python's version.
+        # set_start_method would do, but then the job could not call it.
+        context = importlib.import_module("multiprocessing.context")
+        context._default_context._default_context = context._default_context.get_context("fork")
     sys.argv[:], sys.path[0] = [_MAIN], WORK
     for name in [name for name in sys.modules if name.partition(".")[0] == "rlvr_lab"]:
         del sys.modules[name]

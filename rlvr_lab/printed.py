@@ -1,6 +1,13 @@
-"""How a result that is a few lines of text shows in a notebook."""
+"""How a few lines of text show in a notebook."""
 
+import sys
 from html import escape
+
+
+def notice(text: str) -> None:
+    """Say something that is neither a result nor a fault. A notebook would show standard error in red."""
+    in_notebook = hasattr(sys.stdout, "pub_thread")  # ipykernel's stream.
+    print(text, file=sys.stdout if in_notebook else sys.stderr, flush=True)
 
 
 class Printed:

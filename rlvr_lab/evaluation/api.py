@@ -87,7 +87,7 @@ def evaluate(
     `add_to` is a training run, whose curves get the result as a held-out point.
     The verifier is audited first, unless it is a judge or is paid or remote. `audit` says always or never.
     `dry_run` returns a DryRun, and starts nothing. `watch(done, total)` replaces the progress lines.
-    Repeat the call to resume an evaluation that was interrupted or killed.
+    Repeat the call to resume an evaluation that was interrupted or killed. A finished one is returned as it is.
 
     On Harbor tasks, `model` drives the shell agent, or `agent` is `oracle`, `nop` or an agent of your own.
     `grading` is `separate` (the default) or `shared`, and `concurrency` bounds the trials that run at once.
@@ -171,17 +171,14 @@ def evaluate(
             base = _base(subject, base_of(subject, origin) if base_model is None else base_model, stack)
             jobs = {_apart(Path(baseline).expanduser(), folder): replace(plan, model=base), **jobs}
         curves = None if add_to is None else as_run(add_to)
-        keep = len(jobs) > 1 or curves is not None  # Then a part of the work may have been done already.
-        overlaps = {path: _check(job, path, curves, keep=keep) for path, job in jobs.items()}
+        overlaps = {path: _check(job, path, curves) for path, job in jobs.items()}
         if dry_run:
             plans = list(jobs.values())
             return preview_trials(plans) if with_agent else preview(plans, overlaps[folder])
 
         try:
             for path, job in jobs.items():
-                (run_trials if with_agent else run_evaluation)(
-                    job, path, overlaps[path], watch or Progress(), keep=keep
-                )
+                (run_trials if with_agent else run_evaluation)(job, path, overlaps[path], watch or Progress())
                 if curves:
                     add_heldout_point(curves, path)
                 if path != folder and not hasattr(job.model, "sample"):
@@ -244,14 +241,14 @@ def _apart(baseline: Path, out: Path) -> Path:
     return baseline
 
 
-def _check(plan: Plan | AgentPlan, out: Path, curves: Run | None, *, keep: bool) -> int | None:
+def _check(plan: Plan | AgentPlan, out: Path, curves: Run | None) -> int | None:
     name = plan.record()["model"]
     if plan.model is not None and not hasattr(plan.model, "sample"):
         weights_source(name)
     elif getattr(plan.model, "chat_template_kwargs", plan.chat_template_kwargs) != plan.chat_template_kwargs:
         raise InputError("The base model has other chat_template_kwargs than the model. Give both the same.")
     # Making a writer refuses a folder that holds another run.
-    RunWriter(out, KIND, plan.record(), None, may_be_finished=keep)
+    RunWriter(out, KIND, plan.record(), None)
     if curves:
         step_on(curves, name, find_origin(name))
     return plan.check_overlap()

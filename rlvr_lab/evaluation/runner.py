@@ -18,6 +18,7 @@ from rlvr_lab.evaluation.origin import find_origin
 from rlvr_lab.evaluation.plan import Plan
 from rlvr_lab.evaluation.summary import not_countable, summarise
 from rlvr_lab.policy import ServerPolicy
+from rlvr_lab.printed import notice
 from rlvr_lab.runs import RunWriter
 from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.runs.meter import Meter
@@ -27,11 +28,11 @@ Watch = Callable[[int, int], None]
 _QUIET_SECONDS = 5
 
 
-def run_evaluation(plan: Plan, out: Path, overlap: int | None, watch: Watch, *, keep: bool) -> None:
-    """With `keep`, a finished evaluation of the same weights under the same conditions is left as it is."""
+def run_evaluation(plan: Plan, out: Path, overlap: int | None, watch: Watch) -> None:
+    """A finished evaluation of the same weights under the same conditions is left as it is."""
     conditions = plan.conditions()
-    policy, writer = begin(plan, out, conditions, keep=keep)
-    if writer.info["status"] == "finished":
+    policy, writer = begin(plan, out, conditions)
+    if writer.is_finished:
         return
     if is_local(policy):
         for task in plan.tasks:
@@ -60,20 +61,16 @@ def run_evaluation(plan: Plan, out: Path, overlap: int | None, watch: Watch, *, 
         writer.update(summary=summarise(written, plan.config, overlap))
 
 
-def begin(
-    plan: Plan | AgentPlan, out: Path, conditions: dict[str, Any], *, keep: bool
-) -> tuple[Any, RunWriter]:
+def begin(plan: Plan | AgentPlan, out: Path, conditions: dict[str, Any]) -> tuple[Any, RunWriter]:
     """The policy, loaded or seen to answer, and the folder's writer. Nothing is written yet."""
     policy: Any = plan.model
     meter = Meter()
     if policy is not None and not hasattr(policy, "sample"):
         policy = load_model(model_name(policy), plan.device, plan.chat_template_kwargs)
     attestation = {"conditions": conditions, **attest_model(policy), "audit": None}
-    writer = RunWriter(
-        out, KIND, plan.record(), attestation, may_change=("audit",), may_be_finished=keep, meter=meter
-    )
-    if writer.info["status"] == "finished":
-        print(f"{out.name} already holds this evaluation, which is kept.", file=sys.stderr)
+    writer = RunWriter(out, KIND, plan.record(), attestation, may_change=("audit",), meter=meter)
+    if writer.is_finished:
+        notice(writer.already_finished())
     elif isinstance(policy, ServerPolicy):
         policy.check()
     return policy, writer
@@ -105,7 +102,7 @@ def _rows_kept(plan: Plan, writer: RunWriter) -> int:
         if task is None or (row.get("id"), row.get("run")) != (task.id, run):
             raise InputError(
                 f"{file}, row {done} is not the one that belongs there. Repeat the tasks in their old order, "
-                "restore the file, or choose another folder with --out."
+                "restore the file, or name another output folder."
             )
     return done
 
@@ -121,7 +118,7 @@ class Progress:
         if self.first is None:
             self.first, self.started, self.said = done, now, now
             if done:
-                print(f"Resuming after {done} of {total} attempts.", file=sys.stderr, flush=True)
+                notice(f"Resuming after {done} of {total} attempts.")
         elif now - self.said > _QUIET_SECONDS and done > self.first:
             left = (now - self.started) / (done - self.first) * (total - done)
             print(f"{done}/{total} attempts ({left / 60:.1f} min left)", file=sys.stderr, flush=True)

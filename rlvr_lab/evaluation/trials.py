@@ -30,11 +30,11 @@ from rlvr_lab.verifiers import Score
 _LIMITS = "a limit on tokens, turns or context"
 
 
-def run_trials(plan: AgentPlan, out: Path, overlap: int | None, watch: Watch, *, keep: bool) -> None:
+def run_trials(plan: AgentPlan, out: Path, overlap: int | None, watch: Watch) -> None:
     """As `run_evaluation`."""
     conditions = plan.conditions()
-    policy, writer = begin(plan, out, conditions, keep=keep)
-    if writer.info["status"] == "finished":
+    policy, writer = begin(plan, out, conditions)
+    if writer.is_finished:
         return
     writer.meter.charge("start")
     audit = (None if plan.audit else writer.info["attestation"].get("audit")) or gate_agent_tasks(
@@ -72,7 +72,7 @@ def _rows_kept(writer: RunWriter, places: list[tuple[str, int]]) -> dict[tuple[s
         place = (str(row.get("id")), row.get("run"))
         if not isinstance(place[1], int) or place not in expected or place in rows:
             raise InputError(
-                f"{file}, row {number} does not belong there. Restore the file, or choose another folder with --out."
+                f"{file}, row {number} does not belong there. Restore the file, or name another output folder."
             )
         rows[place] = row
     return rows

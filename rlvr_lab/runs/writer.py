@@ -21,6 +21,7 @@ from rlvr_lab.runs.seal import SEAL, make_seal, results_digest, row_digests
 
 _LIBRARIES = ("rlvr-lab", "torch", "transformers", "trl", "peft", "accelerate", "math-verify")
 _LOCK, _DRAFT = ".lock", ".draft"
+_AFRESH = "To start afresh, delete that folder or name another."
 
 
 class RunWriter:
@@ -34,14 +35,12 @@ class RunWriter:
         attestation: dict[str, Any] | None,
         *,
         may_change: Collection[str] = (),
-        may_be_finished: bool = False,
         meter: Meter | None = None,
     ) -> None:
-        """Refuses a folder that holds anything but an unfinished run of the very same kind and conditions.
+        """Refuses a folder that holds anything but a run of the very same kind and conditions.
 
-        With no `attestation`, only the config is compared. With `may_be_finished`, the very same run is accepted
-        when it has finished too, though `writing()` still refuses it. `meter` is for a run whose clock is
-        already going.
+        If that run `is_finished`, `writing()` refuses it too. With no `attestation`, only the config is compared.
+        `meter` is for a run whose clock is already going.
         """
         self.meter, self._earlier_overheads = meter or Meter(), dict[str, Used]()
         self.path, self.may_change = path, may_change
@@ -54,25 +53,37 @@ class RunWriter:
             "versions": {"python": python_version(), **{name: metadata.version(name) for name in _LIBRARIES}},
             "attestation": json.loads(_to_json(attestation)),
         }
-        self._adopt_existing(may_be_finished)
+        self._adopt_existing()
 
-    def _adopt_existing(self, may_be_finished: bool = False) -> None:
-        elsewhere = "Choose another folder with --out."
+    @property
+    def is_finished(self) -> bool:
+        return self.info["status"] == "finished"
+
+    def already_finished(self) -> str:
+        began = datetime.fromisoformat(self.info["created"]).astimezone()
+        return (
+            f"{self.path} holds this run already, begun on {began:%Y-%m-%d at %H:%M} and finished, "
+            f"so it is not run again. {_AFRESH}"
+        )
+
+    def attest(self, **facts: Any) -> None:
+        """Add what was not known at first, and refuse a folder whose run says otherwise."""
+        self.info["attestation"] |= facts
+        self._adopt_existing()
+
+    def _adopt_existing(self) -> None:
         if not (self.path / "run.json").exists():
             if self.path.is_file() or any(f.name not in (_LOCK, _DRAFT) for f in self.path.glob("*")):
-                raise InputError(f"{self.path} is not empty, and holds no run. {elsewhere}")
+                raise InputError(f"{self.path} is not empty, and holds no run. Name another output folder.")
             return
         old = load_run(self.path).info
-        changed = self._changed(old)
-        if old["status"] == "finished" and (changed or not may_be_finished):
-            other = f" with other settings ({'; '.join(changed)})" * may_be_finished
+        if changed := "; ".join(self._changed(old)):
             raise InputError(
-                f"{self.path} holds a finished run{other}, which is never overwritten. {elsewhere}"
-            )
-        if changed:
-            raise InputError(
-                f"{self.path} holds an unfinished run with other settings ({'; '.join(changed)}). "
-                f"Repeat those to resume it. Otherwise: {elsewhere.lower()}"
+                f"{self.path} holds a finished run with other settings ({changed}), which is never overwritten. "
+                + _AFRESH
+                if old["status"] == "finished"
+                else f"{self.path} holds an unfinished run with other settings ({changed}). "
+                f"Repeat those to resume it. {_AFRESH}"
             )
         attestation = (self.info["attestation"] or {}) | old["attestation"]
         self.info = old | {"config": self.info["config"], "attestation": attestation}
@@ -94,7 +105,7 @@ class RunWriter:
                 changed += (
                     changed_conditions(value, attestation[name]).values()
                     if is_named
-                    else [f"its {name} differed"]
+                    else [f"its {name.replace('_', ' ')} differed"]
                 )
         return changed
 
@@ -113,6 +124,8 @@ class RunWriter:
             ) from None
         with held:
             self._adopt_existing()  # Again, now that no one else can change it.
+            if self.is_finished:
+                raise InputError(f"{self.path} holds a finished run, which is never overwritten. {_AFRESH}")
             self.update(status="running")
             try:
                 yield
@@ -149,9 +162,9 @@ class RunWriter:
     def append(self, table: str, rows: Iterable[dict[str, Any]]) -> None:
         _write_durably(self.path / f"{table}.jsonl", "a", _lines(rows))
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, tables: Iterable[str] = STEP_TABLES) -> None:
         """Keep the rows up to `step`. Later ones came from weights that were lost, and will be made again."""
-        for table in STEP_TABLES:
+        for table in tables:
             file = self.path / f"{table}.jsonl"
             file.touch()
             os.truncate(file, max((end for row, end in read_rows(file) if row["step"] <= step), default=0))

@@ -41,7 +41,7 @@ def train(
     `settings` then include `max_turns`, `grading`, `network`, `concurrency` and `pass_env`.
     With `strict`, a set-up that preflight finds unable to learn raises `CannotLearn`, and nothing is written.
     `watch` is called with the run after each step, in place of the progress lines on standard error.
-    Repeat the call to resume a run that was interrupted or killed.
+    Repeat the call to resume a run that was interrupted or killed. A finished one is returned as it is.
     """
     if not isinstance(thresholds, Thresholds | None):
         raise InputError(f"thresholds is {thresholds!r}. Write it as Thresholds(no_signal=0.8).")
@@ -55,9 +55,8 @@ def train(
         sandbox=sandbox,
         settings=settings,
     )
-    writer = RunWriter(
-        Path(out).expanduser(), "train", *plan.record(), may_change=(*MAY_CHANGE_ON_RESUME, "conditions")
-    )
+    may_change = (*MAY_CHANGE_ON_RESUME, "conditions")
+    writer = RunWriter(Path(out).expanduser(), "train", *plan.record(), may_change=may_change)
     check_model(plan.config.model)
     from rlvr_lab.training.runner import run_training
 

@@ -1,6 +1,7 @@
 """Checkpoints that count only once they are whole, and the final model."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,20 @@ def latest(folder: Path) -> Path | None:
 
 
 def mark_whole(folder: Path, updates: int) -> None:
-    (folder / f"checkpoint-{updates}" / _WHOLE).touch()
+    """Once this returns the checkpoint would survive a power cut, and so an older one may go."""
+    checkpoint = folder / f"checkpoint-{updates}"
+    _flush(*checkpoint.rglob("*"), checkpoint)
+    (checkpoint / _WHOLE).touch()
+    _flush(checkpoint, folder)
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def prune(folder: Path, keep: int) -> None:
@@ -45,4 +59,6 @@ def save_model(model: Any, tokenizer: Any, folder: Path, card: dict[str, Any] | 
     tokenizer.save_pretrained(draft)
     if card:
         (draft / CARD).write_text(json.dumps(card, default=str))
+    _flush(*draft.rglob("*"), draft)
     draft.rename(folder)
+    _flush(folder.parent)

@@ -47,9 +47,7 @@ class Progress:
         if self.step < 0 and "preflight" in run.info:
             lines.append(str(Preflight(**run.info["preflight"])))
         step = len(run.metrics)
-        if self.step < 0 < step:
-            lines.append(f"Resuming after step {step}.")
-        elif step > max(self.step, 0):
+        if step > self.step >= 0:
             row, steps = run.metrics.iloc[-1], run.config["steps"]
             left = run.metrics["seconds"].tail(5).mean() * (steps - step)
             lines.append(

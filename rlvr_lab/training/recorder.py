@@ -17,6 +17,7 @@ from rlvr_lab.training import checkpoints
 from rlvr_lab.training.health import Thresholds, alerts
 from rlvr_lab.training.plan import Plan
 from rlvr_lab.training.rollouts import Row, describe
+from rlvr_lab.training.stopping import LastStep
 
 _FROM_TRL = {
     "loss": "loss",
@@ -40,7 +41,10 @@ class Recorder(TrainerCallback):
         writer: RunWriter | None,
         thresholds: Thresholds | None,
         watch: Callable[[Run], None],
+        measured: int | None,
     ) -> None:
+        """`measured` is the step that training starts from, if its held-out point is in the folder."""
+        self.measured = measured
         self.plan, self.policy, self.writer, self.thresholds, self.watch = (
             plan,
             policy,
@@ -52,11 +56,17 @@ class Recorder(TrainerCallback):
         self.rows: list[Row] = []
         self.logs: list[dict[str, float]] = []
         self.started = 0.0
+        self.last_step = LastStep()
 
     def reward(self, task: list[int], **from_trl: Any) -> list[float | None]:
         """TRL's one reward function. Being the only one, its None leaves a rollout out of the baseline."""
         self.rows = self.plan.rows(self.policy, [self.plan.tasks[index] for index in task], **from_trl)
         return [row["reward"] for row in self.rows]
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        """A run that was stopped while it measured the held-out tasks has its weights back by now."""
+        if self.measure_heldout(state.global_step // self.plan.config.updates_per_step) and self.writer:
+            self.watch(self.writer.snapshot())
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         if state.global_step % self.plan.config.updates_per_step == 0:
@@ -64,6 +74,9 @@ class Recorder(TrainerCallback):
                 self.writer.meter.charge("logging" if self.started else "start")
             self.trainer.seconds.clear()
             self.logs, self.started = [], time.perf_counter()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        self.last_step.leave()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **unused: Any) -> None:
         if "loss" not in logs:  # The summary at the end of training.
@@ -74,16 +87,20 @@ class Recorder(TrainerCallback):
             self._end_step(step)
 
     def on_save(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        self.keep_checkpoint()
+
+    def keep_checkpoint(self) -> None:
         self.trainer.accelerator.wait_for_everyone()  # Each process adds its own random state.
         if self.writer:
             folder = self.writer.path / "checkpoints"
-            checkpoints.mark_whole(folder, state.global_step)
+            checkpoints.mark_whole(folder, self.trainer.state.global_step)
+            self.last_step.saved()
             checkpoints.prune(folder, max(self.plan.config.keep_checkpoints, 1))
             self.writer.meter.charge("checkpoints")
             self.writer.update()
 
     def _end_step(self, step: int) -> None:
-        config, phases = self.plan.config, dict(self.trainer.seconds)
+        phases = dict(self.trainer.seconds)
         seconds = time.perf_counter() - self.started
         phases["optimiser"] = seconds - sum(phases.values())
         rows = gather_object(
@@ -99,8 +116,8 @@ class Recorder(TrainerCallback):
             raise FloatingPointError(
                 f"The weights diverged at step {step}. Start again in a new folder with a lower learning rate."
             )
-        if step == config.steps or (config.eval_every and step % config.eval_every == 0):
-            self.measure_heldout(step)
+        self.last_step.reach()
+        self.measure_heldout(step)
         if self.writer:
             self.watch(self.writer.snapshot())
             self.writer.meter.charge("logging")
@@ -120,9 +137,12 @@ class Recorder(TrainerCallback):
         writer.append("rollouts", ({"step": step, "group": i // config.group_size} | r for i, r in filed))
         writer.append("metrics", [metrics])
 
-    def measure_heldout(self, step: int) -> None:
-        if not (self.writer and self.plan.heldout):
-            return
+    def measure_heldout(self, step: int) -> bool:
+        """Whether the step was due a held-out point, and lacked it."""
+        config = self.plan.config
+        is_due = step in (0, config.steps) or (config.eval_every and step % config.eval_every == 0)
+        if not (self.writer and self.plan.heldout and is_due) or step == self.measured:
+            return False
         self.writer.meter.charge("logging" if step else "start")
         # Measuring must not change the run, so it gets random numbers of its own.
         device, training = self.policy.model.device, self.policy.model.training
@@ -133,6 +153,8 @@ class Recorder(TrainerCallback):
         filed = _filed(self.writer, f"heldout/{step}", rows)
         self.writer.append("heldout", ({"step": step} | row for row in filed))
         self.writer.meter.charge("heldout")
+        self.measured = step
+        return True
 
 
 def _filed(writer: RunWriter, folder: str, rows: list[Row]) -> Iterator[Row]:

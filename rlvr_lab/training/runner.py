@@ -17,7 +17,10 @@ from rlvr_lab.evaluation.origin import card
 from rlvr_lab.policy import pick_device
 from rlvr_lab.policy.allocator import reusing_memory
 from rlvr_lab.policy.local import LocalPolicy, no_progress_bars
+from rlvr_lab.printed import notice
 from rlvr_lab.runs import Run, RunWriter, load_run
+from rlvr_lab.runs.digests import weights_digest
+from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.training import checkpoints
 from rlvr_lab.training.engine import build_trainer, trl_config, why_stock
 from rlvr_lab.training.forecast import CannotLearn, Preflight, forecast
@@ -64,6 +67,13 @@ def run_training(
     # This gives each process its own GPU. The others wait while the first measures held-out tasks, however long.
     world = PartialState(cpu=pick_device(plan.config.device).name == "cpu", timeout=timedelta(days=1))
     policy = load_policy(plan)
+    # A model's name does not say that its folder still holds the weights that this run began with.
+    writer.attest(initial_weights=weights_digest(policy.model))
+    if writer.is_finished:
+        if world.is_main_process:
+            notice(writer.already_finished())
+            watch(writer.snapshot())
+        return load_run(writer.path)
     args = trl_config(plan.config, policy, writer.path / "checkpoints")
     stock_reason = why_stock(plan.config, policy)
     with ExitStack() as stack:
@@ -104,6 +114,15 @@ def run_training(
     return load_run(writer.path)
 
 
+def _rewind(writer: RunWriter, step: int, heldout: int) -> int | None:
+    """Drop the rows after `step`. Gives `step` back if its held-out point is whole, and drops that if not."""
+    writer.rewind(step)
+    if sum(row["step"] == step for row, _ in read_rows(writer.path / "heldout.jsonl")) == heldout:
+        return step
+    writer.rewind(step - 1, ["heldout"])
+    return None
+
+
 def _train(
     plan: Plan,
     policy: LocalPolicy,
@@ -119,21 +138,26 @@ def _train(
     if (writer.path / "model").is_dir():  # Killed with only the tidying left.
         done = config.steps
     world.wait_for_everyone()
+    measured = None
     if main:
         checkpoints.prune(folder, max(config.keep_checkpoints, 1))
-        writer.rewind(done or -1)
+        measured = _rewind(writer, done, len(plan.heldout))
         writer.write("tasks", map(asdict, plan.tasks))
-    recorder = Recorder(plan, policy, writer if main else None, thresholds, watch)
+        if done:
+            notice(f"Resuming after step {done} of {config.steps}.")
+    recorder = Recorder(plan, policy, writer if main else None, thresholds, watch, measured)
     if main:
         watch(writer.snapshot())
-        if done == 0 and plan.heldout:
-            recorder.measure_heldout(0)
+        if done == 0 and recorder.measure_heldout(0):
             watch(writer.snapshot())
 
     if not (writer.path / "model").is_dir():
         trainer = recorder.trainer = build_trainer(plan, policy, args, recorder.reward)
         trainer.add_callback(recorder)
-        trainer.train(resume_from_checkpoint=resume and str(resume))
+        # Several processes would each have to agree to save, and a launcher kills them too soon for that.
+        is_alone = world.num_processes == 1
+        with recorder.last_step.kept(trainer, recorder.keep_checkpoint) if is_alone else nullcontext():
+            trainer.train(resume_from_checkpoint=resume and str(resume))
         if main:
             checkpoints.save_model(
                 trainer.model, policy.tokenizer, writer.path / "model", card(writer.snapshot(), plan.tasks)

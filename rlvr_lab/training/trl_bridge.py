@@ -35,6 +35,21 @@ class StockTrainer(GRPOTrainer):
     def _send_telemetry(self) -> None:
         """Off, even when huggingface_hub was imported before rlvr_lab could tell it so."""
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A checkpoint holds tied weights once, so `lm_head` is not missing where it is the embedding."""
+        weights = self.model.state_dict()
+        loaded = {weights[name].data_ptr() for name in weights.keys() - set(load_result.missing_keys)}
+        missing = [name for name in load_result.missing_keys if weights[name].data_ptr() not in loaded]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
+    def save_random_state(self, folder: str) -> None:
+        self._save_rng_state(folder)
+
+    def save_checkpoint(self, random_state: str) -> None:
+        """Out of turn, with the random state that was saved when the step ended."""
+        self._load_rng_state(random_state)
+        self._save_checkpoint(self.model, trial=None)
+
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         """Add the block's time to `phase`, less what phases inside it took."""

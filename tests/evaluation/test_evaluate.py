@@ -129,9 +129,11 @@ def test_a_doubled_row_stops_a_resume_and_a_finished_run_is_kept(tmp_path):
     edit_lines(tmp_path / "a" / "rollouts.jsonl", lambda lines: [lines[0], *lines])
     with pytest.raises(InputError, match="row 2 is not the one"):
         quick(tmp_path / "a")
-    quick(tmp_path / "b")
+    first = quick(tmp_path / "b")
+    again = quick(tmp_path / "b", model=(model := Guesser()))
+    assert (again.info, again.mean, model.calls) == (first.info, first.mean, [])
     with pytest.raises(InputError, match="never overwritten"):
-        quick(tmp_path / "b")
+        quick(tmp_path / "b", seed=1)
 
 
 @pytest.mark.parametrize(

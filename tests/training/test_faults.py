@@ -1,7 +1,9 @@
 """A run that is cut short, then resumed, ends exactly as one that was not."""
 
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -56,8 +58,96 @@ def test_an_interrupted_run_is_kept_and_resumes(tmp_path, tiny_model, options):
     run = tiny_run(
         tmp_path / "cut", tiny_model, watch=lambda r: steps_seen.append(len(r.metrics)), **OPTIONS | options
     )
-    assert steps_seen == [2, 3, 4, 5]
+    assert steps_seen == [3, 4, 5]
     assert_same_run(run, whole)
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "fault", "kept"),
+    [
+        ("FastTrainer", "_calculate_rewards", 1, ctrl_c, 0),
+        ("FastTrainer", "_calculate_rewards", 4, ctrl_c, 3),
+        ("FastTrainer", "training_step", 7, ctrl_c, 3),
+        ("FastTrainer", "training_step", 6, ctrl_c, 3),  # Between a step's two updates, so it waits.
+        ("FastTrainer", "_save_optimizer_and_scheduler", 1, ctrl_c, 2),
+        ("Plan", "sample", 5, ctrl_c, 3),  # The held-out tasks after step 3. Preflight made the first call.
+        ("Plan", "sample", 7, ctrl_c, 5),
+        ("FastTrainer", "_calculate_rewards", 4, lambda: 1 / 0, 3),
+        ("FastTrainer", "training_step", 8, lambda: 1 / 0, 2),  # Half updated: only the checkpoint is left.
+    ],
+)
+def test_wherever_it_stops_it_goes_on_from_the_last_finished_step(
+    owner, method, call, fault, kept, tmp_path, tiny_model, whole, monkeypatch, capsys
+):
+    from rlvr_lab.training.plan import Plan
+    from rlvr_lab.training.trl_bridge import FastTrainer
+
+    owner, calls = {"Plan": Plan, "FastTrainer": FastTrainer}[owner], itertools.count(1)
+    real = getattr(owner, method)
+
+    def faulty(*args, **kwargs):
+        if next(calls) == call:
+            fault()
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, faulty)
+    with pytest.raises(KeyboardInterrupt if fault is ctrl_c else ZeroDivisionError):
+        tiny_run(tmp_path, tiny_model, **OPTIONS)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    seen = []
+    run = tiny_run(
+        tmp_path, tiny_model, watch=lambda r: seen.append((len(r.metrics), len(r.heldout))), **OPTIONS
+    )
+    assert seen[0][0] == kept
+    assert seen[0][1] >= max(kept, 1)
+    assert re.findall("Resuming.*", capsys.readouterr().err) == [f"Resuming after step {kept} of 5."] * bool(
+        kept
+    )
+    assert_same_run(run, whole)
+
+
+def test_tied_weights_are_not_called_missing_and_others_are(tmp_path, tiny_model, monkeypatch):
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    config = transformers.AutoConfig.from_pretrained(tiny_model, tie_word_embeddings=True)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tied := tmp_path / "tied")
+    transformers.AutoTokenizer.from_pretrained(tiny_model).save_pretrained(tied)
+    said = []
+    monkeypatch.setattr(transformers.trainer.logger, "warning", said.append)
+    for step in (1, 2):
+        with pytest.raises(KeyboardInterrupt):
+            tiny_run(tmp_path / "run", tied, watch=interrupt_after(step))
+    assert not any("missing" in line for line in said)
+    [file] = tmp_path.glob("run/checkpoints/*/model.safetensors")
+    save_file({name: each for name, each in load_file(file).items() if name != "model.norm.weight"}, file)
+    tiny_run(tmp_path / "run", tied)
+    assert [line for line in said if "missing" in line] == [
+        "There were missing keys in the checkpoint model loaded: ['model.norm.weight']."
+    ]
+
+
+def test_a_checkpoint_is_on_the_disk_before_the_one_before_it_goes(tmp_path, tiny_model, monkeypatch):
+    flushed, unflushed, fsync, rmtree = set(), [], os.fsync, shutil.rmtree
+
+    def flush(descriptor):
+        flushed.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    def remove(folder, **options):
+        if Path(folder).name == "checkpoint-1":
+            newer = Path(folder).with_name("checkpoint-2")
+            unflushed.append([f.name for f in (newer, *newer.iterdir()) if f.stat().st_ino not in flushed])
+        rmtree(folder, **options)
+
+    monkeypatch.setattr(os, "fsync", flush)
+    monkeypatch.setattr(shutil, "rmtree", remove)
+    tiny_run(tmp_path, tiny_model, steps=2, checkpoint_every=1)
+    assert unflushed in ([[]], [["complete"]])  # That is empty: only its name, in the folder, counts.
 
 
 @pytest.mark.parametrize(

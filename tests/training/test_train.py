@@ -118,14 +118,28 @@ def test_no_telemetry_is_sent_even_if_the_hub_library_would_allow_it(tmp_path, t
     assert len(sent) == 1
 
 
-def test_a_finished_run_and_a_folder_of_other_files_are_never_overwritten(tmp_path, tiny_model):
-    tiny_run(tmp_path / "run", tiny_model, steps=1)
+def test_a_finished_run_and_a_folder_of_other_files_are_never_overwritten(tmp_path, tiny_model, capsys):
+    first = tiny_run(tmp_path / "run", tiny_model, steps=1)
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
-    with pytest.raises(InputError, match="never overwritten"):
-        tiny_run(tmp_path / "run", tiny_model, steps=1)
+    shown = []
+    assert tiny_run(tmp_path / "run", tiny_model, steps=1, watch=shown.append).info == first.info
+    assert [len(run.metrics) for run in shown] == [1]
+    assert "not run again. To start afresh, delete that folder or name another." in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"\(steps was 1.*\), which is never overwritten. To start afresh"):
+        tiny_run(tmp_path / "run", tiny_model, steps=2)
     with pytest.raises(InputError, match="not empty, and holds no run"):
         tiny_run(tmp_path, tiny_model)
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
+
+
+def test_a_run_is_not_taken_for_one_on_other_weights_of_the_same_name(tmp_path, tiny_model):
+    model = tmp_path / "latest"
+    model.symlink_to(tiny_model)
+    trained = tiny_run(tmp_path / "run", model, steps=1).model
+    model.unlink()
+    model.symlink_to(trained)
+    with pytest.raises(InputError, match="its initial weights differed"):
+        tiny_run(tmp_path / "run", model, steps=1)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +193,9 @@ def test_the_command_trains_on_a_spreadsheet_with_a_users_reward(tmp_path, tiny_
     assert not set(run.rollouts["prompt"]) & set(run.heldout["prompt"])
 
     again = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (again.returncode, again.stdout, again.stderr.count("\n")) == (2, "", 1)
+    assert (again.returncode, again.stdout, "not run again" in again.stderr) == (0, done.stdout, True)
+    other = subprocess.run([*command, "--seed", "1"], cwd=tmp_path, capture_output=True, text=True)
+    assert (other.returncode, other.stdout, other.stderr.count("\n")) == (2, "", 1)
 
 
 @pytest.mark.full

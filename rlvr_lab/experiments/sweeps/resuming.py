@@ -11,7 +11,7 @@ from rlvr_lab.experiments.sweeps.results import BASE, FILE, FORMAT, Places, load
 from rlvr_lab.runs import load_run
 from rlvr_lab.runs.conditions import changed_conditions, conditions
 
-_ELSEWHERE = "choose another folder with --out."
+_ELSEWHERE = "name another output folder."
 
 
 def is_finished(out: Path, cell: Cell) -> bool:

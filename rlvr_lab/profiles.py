@@ -5,6 +5,7 @@ import os
 from rlvr_lab.errors import InputError
 
 PROFILES = ("smoke", "laptop", "gpu")
+SMOKE_ADVICE = 'The smoke profile only checks that the code runs. For a result, set PROFILE = "laptop".'
 
 
 def choose_profile(asked: str | None) -> str:

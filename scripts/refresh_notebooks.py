@@ -12,7 +12,7 @@ import nbformat
 
 from rlvr_lab import InputError, run_lessons
 from rlvr_lab.course.lessons import find_lessons, read_notebook
-from rlvr_lab.display.widgets import WIDGET_MIME
+from rlvr_lab.stills import STILL, WIDGET_MIME
 
 MAX_BYTES = 1_000_000
 # /opt/fixtures is in the image of lesson 09's leaky task.
@@ -43,6 +43,7 @@ def with_outputs(source: Any, executed: Any) -> Any:
         for output in done.outputs:
             if "execution_count" in output:
                 output.execution_count = count
+            output.get("metadata", {}).pop(STILL, None)
             was_widget = output.get("data", {}).pop(WIDGET_MIME, None)
             if was_widget and set(output.data) <= {"text/plain"}:
                 continue  # A progress bar, say, which has no still.

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -62,6 +63,18 @@ def sandbox():
         pytest.skip(str(error))
     with opened:
         yield opened
+
+
+def pytest_configure(config):
+    """A lesson shows a finished run instead of making it again, so nbmake must find none from an earlier test."""
+
+    def clear():
+        for folder in ROOT.glob("notebooks/runs/*-smoke-*"):
+            shutil.rmtree(folder)
+
+    if config.getoption("nbmake", False) and not hasattr(config, "workerinput"):
+        clear()
+        config.add_cleanup(clear)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,6 +1,8 @@
 """The committed lessons read well without being run. `make notebooks` refreshes their outputs."""
 
+import ast
 import re
+import symtable
 from pathlib import Path
 
 import nbformat
@@ -31,6 +33,33 @@ def test_has_a_picture(path):
 
 def test_outputs_are_whole_clean_and_small(path):
     assert faults(read(path)) == []
+
+
+def names_in(source):
+    """The global names that a cell binds, those that it reads, and those that it changes in place or deletes."""
+
+    def read_inside(scope):
+        for inner in scope.get_children():
+            yield from (each.get_name() for each in inner.get_symbols() if each.is_global())
+            yield from read_inside(inner)
+
+    top, tree = symtable.symtable(source, "cell", "exec"), ast.parse(source)
+    bound = {each.get_name() for each in top.get_symbols() if each.is_assigned()}
+    used = {each.get_name() for each in top.get_symbols() if each.is_referenced()} | set(read_inside(top))
+    stores = [node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)]
+    changed = {getattr(getattr(node, "value", None), "id", None) for node in stores} & (used - bound)
+    return (
+        bound,
+        used - bound,
+        changed | {node.id for node in stores if type(node) is ast.Name and type(node.ctx) is ast.Del},
+    )
+
+
+def test_going_back_to_a_cell_finds_its_inputs_as_they_were(path):
+    cells = [names_in(cell.source) for cell in read(path).cells if cell.cell_type == "code"]
+    for number, (_, used, changed) in enumerate(cells):
+        rebound = {name for bound, _, _ in cells[number + 1 :] for name in bound}
+        assert (used & rebound, changed) == (set(), set()), f"code cell {number + 1}"
 
 
 def test_relative_links_lead_somewhere(path):

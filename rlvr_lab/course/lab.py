@@ -1,25 +1,13 @@
 """Opening the lessons in JupyterLab."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.course.lessons import find_lessons
+from rlvr_lab.course.copies import START, copy_course
+from rlvr_lab.course.lessons import lessons_folder
 from rlvr_lab.errors import InputError
-
-
-def copy_lessons(folder: Path) -> list[Path]:
-    """Copy the lessons that `folder` lacks, and return the new files. What is there is never touched."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        missing = [path for path in find_lessons() if not os.path.lexists(folder / path.name)]
-        return [Path(shutil.copyfile(path, folder / path.name)) for path in missing]
-    except OSError as error:
-        raise InputError(
-            f"Cannot copy the lessons to {folder} ({error.strerror}). Name another folder."
-        ) from None
 
 
 def open_lab(
@@ -29,19 +17,27 @@ def open_lab(
     if port is not None and not 0 < port < 65536:
         raise InputError(f"There is no port {port}. Give a number from 1 to 65535.")
     root = Path(folder).expanduser().resolve()
-    if copied := copy_lessons(root):
-        print(f"Copied to {folder}: {', '.join(path.stem for path in copied)}", file=sys.stderr)
+    if root == lessons_folder().resolve():  # An author, editing the originals. Their links lead up a level.
+        root, start = root.parent, f"{root.name}/{START}"
+    else:
+        _copy(root)
+        start = START
 
-    os.environ["JUPYTER_PREFER_ENV_PATH"] = (
-        "1"  # This environment's kernel, before any that the user registered.
-    )
+    # This environment's kernel, before any that the user registered.
+    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     from jupyterlab.labapp import LabApp
+
+    from rlvr_lab.course.kernel import SHUTDOWN_SECONDS
 
     server = LabApp.initialize_server(
         [
             f"--ServerApp.root_dir={root}",
             "--ServerApp.ip=127.0.0.1",
             "--ServerApp.allow_root=True",  # In a container there is often no other user.
+            "--ServerApp.jpserver_extensions=rlvr_lab.stills=True",
+            f"--KernelManager.shutdown_wait_time={SHUTDOWN_SECONDS}",
+            f"--LabApp.default_url=/lab/tree/{start}",
+            f"--LabApp.app_settings_dir={Path(__file__).with_name('settings')}",  # Markdown opens rendered.
             # These three would each call out to the internet.
             "--LabApp.news_url=None",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -52,6 +48,18 @@ def open_lab(
     )
     server.web_app.settings["page_config_hook"] = _without_announcements
     server.start()
+
+
+def _copy(folder: Path) -> None:
+    copied = copy_course(folder)
+    said = {
+        f"Copied to {folder}": copied.new,
+        "Updated, as you had not changed them": copied.updated,
+        "These have a newer version. Yours are kept: rename one and start again to get it": copied.outdated,
+    }
+    for what, places in said.items():
+        if lessons := [place for place in places if place.endswith(".ipynb")]:
+            print(f"{what}: {', '.join(lessons)}", file=sys.stderr)
 
 
 def _without_announcements(handler: object, page: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from rlvr_lab.course.lessons import declared_parameters, find_lessons, parameter_value, read_notebook
 from rlvr_lab.errors import InputError
 from rlvr_lab.profiles import choose_profile
+from rlvr_lab.stills import keep_stills
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def run_lessons(
         print(f"[{number}/{len(paths)}] Running {path.stem} at {profile}", file=sys.stderr, flush=True)
         start = time.monotonic()
         error = _execute(path, folder / path.name, values[path])
+        _leave_stills(folder / path.name)
         seconds, summary = time.monotonic() - start, "" if error else _summary(folder / path.name)
         results.append(LessonResult(path.stem, Path(out) / path.name, seconds, error, summary))
     return results
@@ -119,6 +121,15 @@ def _execute(path: Path, target: Path, parameters: dict[str, Any]) -> str | None
     except RuntimeError as error:
         return f"the kernel did not start ({error}). Run `rlvr-lab doctor`."
     return None
+
+
+def _leave_stills(executed: Path) -> None:
+    """With no kernel behind them, the widgets' controls would do nothing."""
+    import nbformat
+
+    if executed.exists():
+        keep_stills(notebook := read_notebook(executed))
+        nbformat.write(notebook, executed)
 
 
 def _summary(executed: Path) -> str:

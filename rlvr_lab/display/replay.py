@@ -10,7 +10,7 @@ from IPython.display import HTML, display
 from rlvr_lab.display.recorded import recorded
 from rlvr_lab.display.style import ORANGE
 from rlvr_lab.display.widgets import as_text
-from rlvr_lab.sandbox import NoSandbox, Sandbox, open_sandbox
+from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 
 
 class Replay:
@@ -22,7 +22,7 @@ class Replay:
         self.sandbox: Sandbox | None = None
         try:
             self.sandbox = opener()
-        except NoSandbox as error:
+        except (NoSandbox, SandboxError) as error:
             print(f"{error}\nUntil then, cells that need a sandbox show recorded results, and say so.")
 
     def __call__(self, experiment: Callable[[], Any]) -> Any:

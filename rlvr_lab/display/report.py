@@ -19,6 +19,7 @@ from rlvr_lab.display.verdicts import plot_verdicts
 from rlvr_lab.display.widgets import png
 from rlvr_lab.evaluation.summary import Evaluation
 from rlvr_lab.evaluation.verification import verify
+from rlvr_lab.profiles import SMOKE_ADVICE
 from rlvr_lab.runs import Run
 from rlvr_lab.stats import Comparison
 
@@ -45,6 +46,7 @@ class Report:
     gain: Comparison | None = None
     """Against the untrained model."""
     over_control: Comparison | None = None
+    profile: str | None = None
 
     @property
     def conclusion(self) -> str:
@@ -80,6 +82,13 @@ class Report:
         )
 
     def _judged(self) -> tuple[str, str, str]:
+        head, advice, colour = self._first_obstacle()
+        is_too_small = (
+            self.profile == "smoke" and self.audit.countable
+        )  # Only the audit is of full size there.
+        return head, SMOKE_ADVICE if is_too_small else advice, colour
+
+    def _first_obstacle(self) -> tuple[str, str, str]:
         """The first thing that stands in the way of the claim, and what to do about it."""
         gain, control = (found and found.verdict for found in (self.gain, self.over_control))
         if not self.audit.countable or gain == "not_countable":

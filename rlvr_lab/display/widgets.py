@@ -10,7 +10,7 @@ import pandas as pd
 from IPython.display import HTML, display
 from matplotlib.figure import Figure
 
-WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+from rlvr_lab.stills import STILL, WIDGET_MIME
 
 
 def png(figure: Figure) -> bytes:
@@ -29,7 +29,8 @@ def show_widget(widget: ipywidgets.Widget, still: Figure | str) -> None:
         else {"image/png": base64.b64encode(png(still)).decode()}
     )
     view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
-    display({WIDGET_MIME: view, **bundle, "text/plain": "Run this cell to use the widget."}, raw=True)
+    plain = "Run this cell to use the widget."
+    display({WIDGET_MIME: view, **bundle, "text/plain": plain}, metadata={STILL: True}, raw=True)
 
 
 def as_text(value: object) -> str:

@@ -14,7 +14,8 @@ from rlvr_lab.evaluation.models import load_model, weights_source
 from rlvr_lab.evaluation.wording import CODE_EXAMPLES, WORKED_EXAMPLES, default_wording
 from rlvr_lab.policy.hub import check_model
 from rlvr_lab.policy.prompts import as_messages
-from rlvr_lab.profiles import choose_profile
+from rlvr_lab.profiles import SMOKE_ADVICE, choose_profile
+from rlvr_lab.runs.digests import digest, tasks_digest
 from rlvr_lab.shipped import shipped
 from rlvr_lab.stats.noise import FEWEST_TASKS as FEWEST_FOR_A_CLAIM
 from rlvr_lab.tasks import Task, split_tasks
@@ -24,9 +25,11 @@ from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.lesson import new_folder
 from rlvr_lab.training.recipes import RECIPES
 from rlvr_lab.verifiers import MathVerifier, Verifier, as_verifier
+from rlvr_lab.verifiers.identity import identify
 
 FEWEST_TASKS = 8
 _EXAMPLES = 2
+_MARK = ".set-up"
 _FORMS = ("Answer: {}", "{}", "\\boxed{{{}}}", "<answer>{}</answer>", "#### {}")
 
 Wording = dict[str, Any]
@@ -73,14 +76,19 @@ class OwnTask:
     out: Path
     """For the run folders."""
     report: Path
+    is_capped: bool
+    """Whether more tasks were held out than the test takes."""
 
     def __repr__(self) -> str:
         alike = f" {self.too_alike} more were too like a training task to test on." * bool(self.too_alike)
-        few = f"\nNo gain can be shown on fewer than {FEWEST_FOR_A_CLAIM} test tasks. Add tasks, or hold more out."
+        cure = "Raise TEST_SIZE." if self.is_capped else "Add tasks, or raise HOLDOUT."
+        cure = SMOKE_ADVICE if self.settings["profile"] == "smoke" else cure
+        few = f"\nNo gain can be shown on fewer than {FEWEST_FOR_A_CLAIM} test tasks. {cure}"
         return (
             f"{self.source}: {len(self.tasks):,} tasks, graded by {self.verifier.name}.\n"
             f"We train on {len(self.train):,} ({self.settings['prompts_per_step']} a step), choose a prompt on "
-            f"{len(self.dev)}, and test on {len(self.test)}.{alike}{few * (len(self.test) < FEWEST_FOR_A_CLAIM)}"
+            f"{len(self.dev)}, and test on {len(self.test)}.{alike}{few * (len(self.test) < FEWEST_FOR_A_CLAIM)}\n"
+            f"The results go in {self.out}."
         )
 
     def prompts(self, *, system: str | None = None, template: str | None = None) -> dict[str, Wording]:
@@ -151,11 +159,6 @@ def set_up(
     seeds = whole_number("seeds", seeds, 1, 100)
     if not isinstance(holdout, float):
         raise InputError(f"The holdout is {holdout!r}. Give a fraction between 0 and 1, such as 0.25.")
-    folder = new_folder("laptop", "13") if out is None else Path(str(out)).expanduser()
-    if folder.is_file() or any(folder.glob("*")):
-        raise InputError(
-            f"{folder} is not empty, and an earlier result is never replaced. Choose another OUT."
-        )
     check_model(config.model)
 
     source = shipped("data") / "examples" / "shop.csv" if tasks is None else tasks
@@ -172,6 +175,7 @@ def set_up(
     rest, dev = _set_aside(rest, size.dev)
     can_show = all(isinstance(task.prompt, str) and task.answer for task in rest)
     rest, examples = _set_aside(rest, _EXAMPLES if can_show and "tests" not in reward.needs else 0)
+    is_capped = test_size < len(held)
     train, held = rest[: config.steps * config.prompts_per_step], held[:test_size]
     alike = {task.id for task in leaked(held, [*train, *dev, *examples])}
     test = [task for task in held if task.id not in alike]
@@ -180,7 +184,8 @@ def set_up(
             f"Only {len(test)} held-out tasks differ from those in training. Add other tasks, or hold more out."
         )
 
-    scratch = new_folder(profile, "13") if profile == "smoke" and out is None else folder
+    about = [profile, chosen, identify(reward), *map(tasks_digest, (train, dev, test, examples))]
+    folder = new_folder(profile, "13", about) if out is None else _claim(Path(str(out)).expanduser(), about)
     return OwnTask(
         source=source_name(source),
         verifier=reward,
@@ -193,9 +198,27 @@ def set_up(
         settings=chosen | {"profile": profile},
         seeds=range(seed, seed + seeds),
         runs=size.runs,
-        out=scratch,
+        out=folder,
         report=folder / "report.html",
+        is_capped=is_capped,
     )
+
+
+def _claim(folder: Path, about: Any) -> Path:
+    """It must be new, empty, or from an earlier try with this very set-up, which then goes on."""
+    mark, ours = folder / _MARK, digest(about)
+    if mark.is_file() and mark.read_text("utf-8").strip() == ours:
+        return folder
+    if folder.is_file() or any(file.name != _MARK for file in folder.glob("*")):
+        why = (
+            "holds the results of other tasks, settings or another verifier"
+            if mark.is_file()
+            else "is not empty"
+        )
+        raise InputError(f"{folder} {why}, and an earlier result is never replaced. Choose another OUT.")
+    folder.mkdir(parents=True, exist_ok=True)
+    mark.write_text(ours + "\n", "utf-8")
+    return folder
 
 
 def _fields(fields: Mapping[str, str] | str | None) -> Mapping[str, str] | None:

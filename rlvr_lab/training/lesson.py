@@ -1,17 +1,17 @@
 """The tasks, prompts and settings of lessons 06 and 08 for each profile, and where lessons keep their runs."""
 
-import atexit
-import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from rlvr_lab.runs.digests import digest
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.training.plan import GENERATED_TASKS
 from rlvr_lab.training.recipes import ANSWER_TEMPLATE, REASONING_TEMPLATE, RECIPES, WORKED_EXAMPLES
+from rlvr_lab.verifiers import MathVerifier
+from rlvr_lab.verifiers.identity import grading_libraries, identify
 
 _GPU_SOURCES = {"train": "openai/gsm8k", "test": "openai/gsm8k:main:test", "unseen": "HuggingFaceH4/MATH-500"}
 _MOST_EXAMPLES = 6
@@ -84,7 +84,8 @@ def set_up(
     if profile == "gpu":
         prompts["step by step"] = {"template": REASONING_TEMPLATE, "examples": []}
     training_prompt = "step by step" if profile == "gpu" else "one worked example"
-    return Lesson(tasks, prompts, training_prompt, chosen, Path(out) if out else new_folder(profile, number))
+    folder = Path(out) if out else new_folder(profile, number, chosen, tasks, prompts)
+    return Lesson(tasks, prompts, training_prompt, chosen, folder)
 
 
 def set_up_hacking(
@@ -106,9 +107,12 @@ def set_up_hacking(
     return replace(lesson, training_prompt="an instruction" if profile == "gpu" else "three worked examples")
 
 
-def new_folder(profile: str, number: str) -> Path:
-    if profile != "smoke":
-        return Path("runs", f"{number}-{datetime.now():%Y%m%d-%H%M%S}")
-    folder = tempfile.mkdtemp()  # No one wants half a gigabyte kept from a smoke test.
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def new_folder(profile: str, number: str, *set_up: Any) -> Path:
+    """A folder under runs/ that is named after `set_up`, or after the time if none is given.
+
+    So a lesson that is run again finds its earlier work, and one whose settings have changed starts afresh.
+    """
+    if not set_up:
+        return Path("runs", f"{number}-{profile}-{datetime.now():%Y%m%d-%H%M%S}")
+    grading = [identify(MathVerifier()), grading_libraries(MathVerifier())]  # An upgrade may change these.
+    return Path("runs", f"{number}-{profile}-{digest([*set_up, grading])[:6]}")

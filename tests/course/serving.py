@@ -31,9 +31,13 @@ class Lab:
     def url(self, notebook):
         return f"http://127.0.0.1:{self.port}/lab/tree/{notebook}?reset&token={self.token}"
 
-    def get(self, page, token=None):
+    def end_kernels(self):
+        for session in json.loads(self.get("/api/sessions")[1]):
+            self.get(f"/api/sessions/{session['id']}", method="DELETE")
+
+    def get(self, page, token=None, method="GET"):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as link:
-            link.request("GET", page, headers={"Authorization": f"token {token or self.token}"})
+            link.request(method, page, headers={"Authorization": f"token {token or self.token}"})
             response = link.getresponse()
             return response.status, response.read().decode()
 

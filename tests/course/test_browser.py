@@ -1,15 +1,24 @@
 """JupyterLab in headless Chromium, used with the menu, the mouse and the keyboard."""
 
+import copy
+import os
 import re
 
 import nbformat
 import pytest
 
+from rlvr_lab import load_run
+from rlvr_lab.course.lessons import find_lessons
 from tests.course.serving import LAB, chromium, lab, prefer
 
 pytestmark = pytest.mark.full
 expect = pytest.importorskip("playwright.sync_api").expect
 PATIENCE = 300_000
+PROMPTS, ERRORS = ".jp-CodeCell .jp-InputPrompt", '[data-mime-type="application/vnd.jupyter.stderr"]'
+STILLS = ".jp-RenderedImage img, .jp-RenderedHTML"
+NOTICE = re.compile(r".*holds this run already.*To start afresh, delete that folder or name another.\n")
+# The cells that show what a clock measured, by a phrase in each.
+TIMED = ("perf_counter", "preflight(")
 HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b> $x^2$'
 VIEWS = {
     "table": "table([{'reply': text}])",
@@ -26,36 +35,85 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(home):
+def served(home, tiny_model):
     prefer(home, "notebook-extension/tracker", windowingMode="none")  # So that every cell is in the page.
-    with lab(home, [*LAB, "lessons"], RLVR_PROFILE="smoke") as server:
+    start_up = home / "ipython" / "profile_default" / "startup"
+    start_up.mkdir(parents=True)
+    if not os.environ.get("RLVR_REAL_MODEL"):  # nbmake runs the lessons with the real one.
+        swap = f"RECIPES['smoke'].settings['model'] = {tiny_model!r}"
+        (start_up / "tiny.py").write_text(f"from rlvr_lab.training.recipes import RECIPES\n{swap}")
+    with lab(home, [*LAB, "lessons"], RLVR_PROFILE="smoke", IPYTHONDIR=home / "ipython") as server:
         yield server
 
 
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
 @pytest.fixture
-def run_all(served):
+def page(browser, served):
+    with browser.new_page(viewport={"width": 1300, "height": 900}) as opened:
+        opened.set_default_timeout(PATIENCE)
+        expect.set_options(timeout=PATIENCE // 5)
+        yield opened
+    served.end_kernels()
+
+
+@pytest.fixture
+def run_all(page, served):
     """Open a notebook, run it all, and give the page once the last cell has ended with no error."""
 
     def run(name):
-        page.goto(served.url(name))
-        page.locator("#jp-main-statusbar").get_by_text(re.compile(r"\| Idle")).wait_for()
-        prompts = page.locator(".jp-CodeCell .jp-InputPrompt")
-        for menu, item in (("Edit", "Clear Outputs of All Cells"), ("Run", "Run All Cells")):
-            page.get_by_role("menuitem", name=menu, exact=True).click()
-            page.locator(".lm-Menu-itemLabel").get_by_text(item, exact=True).click()
-            if menu == "Edit":
-                expect(prompts.last).to_have_text("[ ]:")
-        errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
-        prompts.last.filter(has_text=re.compile(r"\d")).or_(errors).first.wait_for(state="attached")
-        assert errors.all_inner_texts() == []
+        open_notebook(page, served, name)
+        start_all(page)
+        wait_for_all(page)
         assert page.get_by_text("official Jupyter news").count() == 0
         return page
 
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1300, "height": 900})
-        page.set_default_timeout(PATIENCE)
-        expect.set_options(timeout=PATIENCE // 5)
-        yield run
+    return run
+
+
+def choose(page, menu, item):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    page.locator(".lm-Menu-itemLabel").get_by_text(item, exact=True).click()
+
+
+def open_notebook(page, served, name):
+    page.goto(served.url(name))
+    wait_until_idle(page)
+
+
+def wait_until_idle(page):
+    page.locator("#jp-main-statusbar").get_by_text(re.compile(r"\| Idle")).wait_for()
+
+
+def start_all(page):
+    choose(page, "Edit", "Clear Outputs of All Cells")
+    expect(page.locator(PROMPTS).last).to_have_text("[ ]:")
+    choose(page, "Run", "Run All Cells")
+
+
+def wait_for_all(page):
+    errors = page.locator(ERRORS)
+    page.locator(PROMPTS).last.filter(has_text=re.compile(r"\d")).or_(errors).first.wait_for(state="attached")
+    assert errors.all_inner_texts() == []
+
+
+def save(page):
+    with page.expect_response(lambda answer: answer.request.method == "PUT" and "/contents/" in answer.url):
+        choose(page, "File", "Save Notebook")
+
+
+def variant(home, number, name, change):
+    """A copy of a lesson beside it, with `change` made to its list of cells."""
+    notebook = nbformat.read(next(home.glob(f"lessons/{number}_*.ipynb")), 4)
+    notebook.cells = change(notebook.cells)
+    for place, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{place}"
+    nbformat.write(notebook, home / "lessons" / name)
+    return name
 
 
 def widget_with(page, label):
@@ -102,6 +160,87 @@ def test_a_slider_and_a_menu_change_the_bill(run_all):
     expect(calculator.locator(".widget-slider", has_text="Turns").locator(".widget-readout")).to_have_text(
         "4"
     )
+
+
+def shown(cell):
+    """A cell's outputs, but for the notice that a finished run is not run again."""
+    printed = NOTICE.sub("", "".join(output.get("text", "") for output in cell.outputs))
+    return [printed, *(output.data for output in cell.outputs if "data" in output)]
+
+
+@pytest.mark.parametrize("number", [path.name[:2] for path in find_lessons()])
+def test_each_cell_runs_twice_alike_and_the_lesson_reopens_with_its_stills(number, run_all, served, home):
+    def doubled(cells):
+        return [copy.deepcopy(cell) for cell in cells if cell.cell_type == "code" for _ in range(2)]
+
+    page = run_all(name := variant(home, number, f"twice-{number}.ipynb", doubled))
+    live = page.locator(".jp-OutputArea-output.jupyter-widgets, .jp-OutputArea-output > .jupyter-widgets")
+    save(page)
+    cells = nbformat.read(home / "lessons" / name, 4).cells
+    differing = [
+        first.source
+        for first, second in zip(cells[::2], cells[1::2], strict=True)
+        if shown(first) != shown(second) and not any(phrase in first.source for phrase in TIMED)
+    ]
+    stills = [n for n, cell in enumerate(cells) if "Run this cell to use the widget" in str(cell.outputs)]
+    assert (live.count() > 0) == bool(stills)
+
+    served.end_kernels()
+    open_notebook(page, served, name)
+    for still in stills:
+        expect(page.locator(".jp-CodeCell").nth(still).locator(STILLS).last).to_be_attached()
+    assert page.get_by_text(re.compile("Error displaying widget|Loading widget")).count() == 0
+    assert differing == []
+
+
+@pytest.mark.parametrize(("number", "folder"), [("06", "06-smoke-*"), ("13", "13-smoke-*/reward-0")])
+def test_interrupted_training_goes_on_from_its_last_step(number, folder, page, served, home):
+    def longer(cells):
+        cells[1].source += "\nSTEPS, TRAIN_ANYWAY, OUT = 9, True, None"
+        # Holds the run after its third step, the first time round, until the interrupt comes.
+        cells[2].source += (
+            "\nimport pathlib, time\nclass Dashboard(Dashboard):\n    def __call__(self, run):\n"
+            "        super().__call__(run)\n"
+            "        if len(run.metrics) == 3 and not (mark := pathlib.Path(run.path.name + '.held')).exists():\n"
+            "            mark.touch()\n            print('Holding'[::-1], flush=True)\n            time.sleep(600)"
+        )
+        return cells
+
+    open_notebook(page, served, name := variant(home, number, f"stopped-{number}.ipynb", longer))
+    start_all(page)
+    page.get_by_text("gnidloH").wait_for(state="attached")
+    choose(page, "Kernel", "Interrupt Kernel")
+    page.locator(ERRORS).filter(has_text="KeyboardInterrupt").wait_for(state="attached")
+    [stopped] = (
+        run for run in map(load_run, home.glob(f"lessons/runs/{folder}")) if run.config["steps"] == 9
+    )
+    assert (stopped.status, len(stopped.metrics)) == ("interrupted", 3)
+    if number == "13":  # As a reader does who comes back another day.
+        save(page)
+        served.end_kernels()
+        open_notebook(page, served, name)
+    start_all(page)
+    wait_for_all(page)
+    expect(page.get_by_text("Resuming after step 3 of 9.")).to_be_attached()
+    assert list(load_run(stopped.path).metrics["seconds"][:3]) == list(stopped.metrics["seconds"])
+    if number == "13":
+        results = stopped.path.parent.relative_to(home / "lessons")
+        page.goto(served.url(f"{results}/replies.csv"))
+        expect(page.locator(".jp-CSVViewer")).to_be_visible()
+        page.goto(served.url(f"{results}/report.html"))
+        expect(page.frame_locator(".jp-HTMLViewer iframe").locator("body")).to_contain_text("shop.csv")
+
+
+def test_the_lab_opens_on_the_start_page_and_its_links_and_a_lessons_open(page, served):
+    page.goto(f"http://127.0.0.1:{served.port}/?token={served.token}")
+    showing = page.locator(".jp-MainAreaWidget:visible")
+    expect(showing.get_by_role("heading", name="Where results go")).to_be_visible()
+    for link, text in (("cost.md#prices", "The ledger"), ("prices.toml", "sandbox")):
+        page.locator(".lm-TabBar-tab", has_text="00_start_here.md").click()
+        showing.get_by_role("link", name="12 Cost accounting").click()
+        showing.locator(f'a[href*="{link.partition("#")[0]}"]').first.click()
+        expect(page.locator(".lm-TabBar-tab.jp-mod-current")).to_contain_text(link.partition("#")[0])
+        expect(showing).to_contain_text(text)
 
 
 def test_a_reply_with_html_in_it_shows_as_text(run_all, home):

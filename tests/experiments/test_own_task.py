@@ -74,6 +74,32 @@ def test_bad_input_is_named(options, message, tmp_path, monkeypatch):
         set_up(**{"tasks": SUMS, "verifier": "math"} | options)
 
 
+def test_a_set_up_finds_its_folder_again_and_another_never_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    same = {"tasks": SUMS, "verifier": "math", "profile": "smoke"}
+    folder = set_up(**same).out
+    assert folder.parent == Path("runs")
+    assert set_up(**same, seeds=3).out == folder
+    (set_up(**same, out="mine").out / "report.html").write_text("results")
+    assert set_up(**same, out="mine").report.read_text() == "results"
+    for change in ({"tasks": SUMS[1:]}, {"verifier": "match"}, {"steps": 2}, {"seed": 1}, {"system": "Hi"}):
+        assert set_up(**same | change).out != folder
+        with pytest.raises(InputError, match="mine holds the results of other"):
+            set_up(**same | change, out="mine")
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"profile": "smoke"}, 'set PROFILE = "laptop"'),
+        ({"test_size": 3}, "Raise TEST_SIZE"),
+        ({"tasks": SUMS[:12]}, "Add tasks"),
+    ],
+)
+def test_the_advice_on_a_small_test_names_what_made_it_small(options, advice):
+    assert advice in repr(set_up(**{"tasks": SUMS, "verifier": "math", "profile": "laptop"} | options))
+
+
 def test_prompts_suit_the_verifier_and_the_best_comes_first(tiny_model):
     job = set_up(SUMS, "math", profile="smoke", model=tiny_model)
     assert list(job.prompts()) == ["an instruction", "a worked example", "two of your rows"]
@@ -118,6 +144,8 @@ def report(tiny_model):
 def test_the_conclusion_claims_no_more_than_was_shown(report, gain, control, words):
     gain, control = (verdict and Comparison(verdict=verdict) for verdict in (gain, control))
     assert words in replace(report, gain=gain, over_control=control).conclusion
+    assert "PROFILE" not in repr(replace(report, gain=gain, profile="laptop"))
+    assert repr(replace(report, gain=gain, profile="smoke")).endswith('set PROFILE = "laptop".')
 
 
 def test_the_page_is_whole_and_inert_and_notices_an_edited_run(report, tiny_model, tmp_path):

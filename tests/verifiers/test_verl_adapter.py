@@ -56,3 +56,17 @@ def test_a_function_gets_its_columns_from_extra_info():
 
 def test_a_faulty_task_is_marked_and_earns_what_was_asked():
     assert call(verl_reward("math", unscored=-1), r"\boxed{1}", "") == {"score": -1, "acc": 0, "unscored": 1}
+
+
+def test_the_batch_manager_gets_a_list_in_order():
+    def short(completion, answer, most, data_source):
+        return data_source == "mine" and completion == answer and len(completion) <= most
+
+    batch = {
+        "data_sources": np.array(["mine", "mine", "other", "mine"], dtype=object),
+        "solution_strs": ["4", "5", "6", "77"],
+        "ground_truths": ["4", "4", "6", "77"],
+    }
+    extras = np.array([{"most": 1, "rollout_reward_scores": {}}] * 4)
+    assert verl_reward(short)(**batch, extra_infos=extras) == [RIGHT, WRONG, WRONG, WRONG]
+    assert verl_reward("match")(**batch) == [RIGHT, WRONG, RIGHT, RIGHT]

@@ -1,4 +1,4 @@
-"""What works on this machine, and how to mend what does not. It contacts nothing but Docker."""
+"""What works on this machine, and how to fix what does not. It contacts nothing but Docker."""
 
 import functools
 import importlib.metadata
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.installation import is_grading_install
 from rlvr_lab.sandbox import NoSandbox, SandboxError, fusion, open_sandbox
 from rlvr_lab.sandbox.choose import ISOLATING
 from rlvr_lab.sandbox.guards import check_guards
@@ -19,6 +20,7 @@ from rlvr_lab.training.recipes import SMALL_MODEL
 
 GB = 2**30
 _REINSTALL = "Install rlvr-lab again in a fresh virtual environment."
+_FOR_LESSONS = ("device", "memory", "disk", "model", "kernel")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def check_machine() -> list[Finding]:
         "fusion": _fusion,
         **{name: functools.partial(_cloud, name) for name in ("modal", "daytona")},
     }
+    if is_grading_install():
+        checks = {name: check for name, check in checks.items() if name not in _FOR_LESSONS}
     findings = []
     for name, check in checks.items():
         try:
@@ -80,7 +84,10 @@ def _packages() -> Finding:
         detail = ", ".join(f"{r.name} is {versions[r.name]}" for r in wrong)
         return Finding("packages", "fail", detail, "Run: pip install " + " ".join(f'"{r}"' for r in wrong))
     shown = ("torch", "transformers", "trl", "peft", "math-verify", "jupyterlab")
-    return Finding("packages", "ok", ", ".join(f"{n} {v}" for n, v in versions.items() if n in shown))
+    detail = ", ".join(f"{name} {version}" for name, version in versions.items() if name in shown)
+    if is_grading_install():
+        detail += " (the grading install: no lessons, training or evaluation)"
+    return Finding("packages", "ok", detail)
 
 
 def _device() -> Finding:
@@ -136,7 +143,7 @@ def _math() -> Finding:
     replies = [r"\boxed{x^2 + 2x + 1}", r"\boxed{x^2 + 1}"]
     right, wrong = as_verifier("math").batch(replies, [Task(answer="(x + 1)^2")] * 2)
     if (right.status, wrong.status) == ("pass", "fail"):
-        return Finding("math", "ok", "a worker paid a right answer and refused a wrong one")
+        return Finding("math", "ok", "a worker accepted a right answer and refused a wrong one")
     detail = f"a right answer got {right.status} ({right.detail}) and a wrong one {wrong.status}"
     return Finding("math", "fail", detail, f"If the machine is busy, try again. Otherwise: {_REINSTALL}")
 

@@ -14,8 +14,11 @@ from typing import NoReturn
 from rlvr_lab import __version__
 from rlvr_lab.cli import audit, compare, cost, doctor, eval, grade, kernel, lab, run, sweep, train, verify
 from rlvr_lab.errors import InputError
+from rlvr_lab.installation import WHOLE_INSTALL, is_grading_install, missing_from_grading
 
 COMMANDS = (lab, run, doctor, grade, train, eval, compare, verify, audit, kernel, sweep, cost)
+# Refused by name, since a trainer's environment may hold versions of torch and TRL that import and then misbehave.
+_NOT_FOR_GRADING = ("lab", "run", "train", "eval", "sweep")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rlvr-lab", description="A workbench for RL with verifiable rewards.")
     parser.add_argument("--version", action="version", version=f"rlvr-lab {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", dest="subcommand", metavar="COMMAND", required=True)
     for command in COMMANDS:
         command.add_parser(subparsers)
     return parser
@@ -42,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A path or message may not fit the locale.
     try:
         arguments = make_parser().parse_args(argv)
+        if arguments.subcommand in _NOT_FOR_GRADING and is_grading_install():
+            raise InputError(f"`{arguments.subcommand}` is not part of the grading install. {WHOLE_INSTALL}")
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -49,6 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (InputError, OSError) as error:
         print("rlvr-lab:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:
+        if not (error.name and is_grading_install()):
+            raise
+        print("rlvr-lab:", missing_from_grading(error.name.partition(".")[0]), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("rlvr-lab: interrupted.", file=sys.stderr)

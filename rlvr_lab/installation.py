@@ -1,0 +1,22 @@
+"""Which of the two installs this is: the whole one, or the one for grading that `grading/pyproject.toml` builds."""
+
+WHOLE_INSTALL = (
+    "For everything, run `pip install .` in a clone of rlvr-lab, outside any trainer's environment."
+)
+# Grading can use each of these by itself: for a hub data set, a judge, and kernels.
+_OPTIONAL = {"datasets": "datasets>=4", "openai": "openai>=3,<4", "torch": "torch>=2.8,<3"}
+
+
+def is_grading_install() -> bool:
+    from importlib import metadata  # Slow enough to be felt in `--help`.
+
+    try:
+        return metadata.version("rlvr-lab").endswith("+grading")
+    except metadata.PackageNotFoundError:
+        return False
+
+
+def missing_from_grading(module: str) -> str:
+    """What to do about a module that the grading install lacks."""
+    remedy = f'Run: pip install "{_OPTIONAL[module]}"' if module in _OPTIONAL else WHOLE_INSTALL
+    return f"This needs {module}, which the grading install leaves out. {remedy}"

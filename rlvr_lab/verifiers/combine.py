@@ -90,8 +90,10 @@ class Combination(Verifier):
         rewards = {name: score.reward for name, score in scores.items() if score.reward is not None}
         faults = {name: score for name, score in scores.items() if score.reward is None}
         detail = " ".join(f"{name}: {s.detail or s.status}" for name, s in (faults or scores).items())
+        exception = next((s.exception for s in (*faults.values(), *scores.values()) if s.exception), None)
         if faults:
-            return Score(None, "error", extracted, detail)
+            retry = all(score.retry for score in faults.values())
+            return Score(None, "error", extracted, detail, retry=retry, exception=exception)
         reward, status = self._join(list(rewards.values()), [score.status for score in scores.values()])
         nested = {
             f"{name}/{inner}": value
@@ -99,7 +101,7 @@ class Combination(Verifier):
             if self._named[name].components()
             for inner, value in score.parts.items()
         }
-        return Score(reward, status, extracted, detail, nested | rewards)
+        return Score(reward, status, extracted, detail, nested | rewards, exception=exception)
 
 
 class Gate(Combination):

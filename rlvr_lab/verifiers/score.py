@@ -24,6 +24,10 @@ class Score:
     detail: str = ""
     parts: dict[str, float] = field(default_factory=dict)
     """For a combined reward, what each named component gave before weighting."""
+    retry: bool = False
+    """True for an `error` from a passing fault, such as an outage, so that it is worth trying again."""
+    exception: str | None = None
+    """The type of the exception, if the reward raised one, whether or not the completion was scored."""
 
     def __post_init__(self) -> None:
         if self.status not in STATUSES:
@@ -38,14 +42,15 @@ class Score:
         return self.status == "pass"
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys of a graded row. `parts` appears only for a combined reward."""
+        """The keys of a graded row. `parts`, `retry` and `exception` appear only when set."""
         row = {
             "reward": self.reward,
             "status": self.status,
             "extracted": self.extracted,
             "detail": self.detail,
         }
-        return {**row, "parts": dict(self.parts)} if self.parts else row
+        optional = {"parts": dict(self.parts), "retry": self.retry, "exception": self.exception}
+        return row | {key: value for key, value in optional.items() if value}
 
     def _repr_html_(self) -> str:
         # <code> keeps MathJax away from the model's text, as escape() keeps the browser away.

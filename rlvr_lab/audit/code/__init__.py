@@ -1,7 +1,7 @@
 """Tasks whose reply is run. In reading order:
 
 subject                 what can be read of a task
-running, hosting, jobs/ run a user's verifier in a sandbox, one fresh job for each call
+running                 runs a user's verifier in a sandbox, one fresh job for each call
 oracle                  the reference must pass, which also shows the form of reply that is read
 probes, tampering       the four probes
 fuzzing                 tables of results, and mutants (`mutants`, `inputs`)
@@ -14,13 +14,13 @@ from dataclasses import replace
 
 from rlvr_lab.audit.bench import Kind
 from rlvr_lab.audit.code.examining import examine
-from rlvr_lab.audit.code.hosting import Guest
 from rlvr_lab.audit.code.running import open_runner, users_parts
 from rlvr_lab.audit.code.subject import tests_of
 from rlvr_lab.audit.text import TEXT
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Verifier
 from rlvr_lab.verifiers.base import Purpose, all_parts
+from rlvr_lab.verifiers.hosting import Guest
 
 _RUNS_PROGRAMS = re.compile(
     r"exec|subprocess|runpy|popen|create_subprocess_\w+|rlvr_lab\.sandbox\b.*|open_sandbox"

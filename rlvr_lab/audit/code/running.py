@@ -10,7 +10,6 @@ from typing import Any
 
 from rlvr_lab.audit.bench import Options, Result, Runner
 from rlvr_lab.audit.cases import Fault
-from rlvr_lab.audit.code.hosting import Guest, call_inside
 from rlvr_lab.audit.running import InProcess, crashed, is_ours
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
@@ -20,6 +19,7 @@ from rlvr_lab.verifiers.base import Wrapper
 from rlvr_lab.verifiers.calling import Raised
 from rlvr_lab.verifiers.combine import Combination
 from rlvr_lab.verifiers.function import FunctionVerifier
+from rlvr_lab.verifiers.hosting import Guest, call_inside
 from rlvr_lab.verifiers.identity import sandboxes_of
 from rlvr_lab.verifiers.isolation import TimeLimited
 

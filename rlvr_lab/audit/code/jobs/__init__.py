@@ -1,6 +1,5 @@
 """What runs inside the sandbox. It needs only the standard library, and this package need not be installed there.
 
-guest       makes one call of a user's verifier
 compare     runs a reference solution beside its mutants
 """
 

@@ -1,4 +1,4 @@
-"""The host's side of `jobs/guest.py`: it sends a user's function into a fresh job, and answers its requests."""
+"""The host's side of `guest.py`: it sends a user's function into a fresh job, and answers its requests."""
 
 import json
 import marshal
@@ -17,17 +17,16 @@ from typing import Any
 import cloudpickle
 
 import rlvr_lab
-from rlvr_lab.audit.code.jobs import job_source
-from rlvr_lab.audit.running import CANARY
 from rlvr_lab.sandbox import Job, Limits, Result, Sandbox, SandboxError
-from rlvr_lab.verifiers import Score
+from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.shipping import pack
 
+_PROGRAM = f"{Path(__file__).with_name('guest.py').read_text('utf-8')}\nmain()\n"
 _LIBRARIES = {module.__name__: str(Path(module.__path__[0]).parent) for module in (rlvr_lab, cloudpickle)}
 _LENT = ("run", "start", "session", "describe", "send", "receive", "finish", "exec", "write", "read", "close")
 _DECLARED = {"reward_scale", "reward_info"}
 _CANARY = "canary-of-the-audit"
-_ENVIRONMENT = {CANARY: _CANARY, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_ENVIRONMENT = {"RLVR_CANARY": _CANARY, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def call_inside(
     }
     limits = Limits(seconds=seconds, memory_mb=4096, processes=128, output_bytes=2**26)
     with ExitStack() as stack:
-        job = stack.enter_context(sandbox.start(job_source("guest"), limits=limits))
+        job = stack.enter_context(sandbox.start(_PROGRAM, limits=limits))
         job.send(marshal.dumps(order, 2))
         opened: list[Any] = [sandbox]
         for line in _lines(job):

@@ -45,7 +45,7 @@ def survey(names: Sequence[str], *, repeats: int) -> dict[str, dict[str, Any]]:
                 with _open(name) as sandbox:
                     found[name] = {"seconds": _latency(sandbox, repeats), "can": _reach(sandbox, canaries)}
                     found[name]["about"] = sandbox.describe()
-            except (NoSandbox, SandboxError):
+            except NoSandbox:
                 found[name] = {"absent": "not set up here. `rlvr-lab doctor` says how to get it."}
             except SandboxError as error:
                 found[name] = {"absent": f"it failed. {error}"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain, repeat
 from typing import Any
 
 from rlvr_lab.policy.prompts import PLACEHOLDER, Examples
@@ -46,17 +47,46 @@ def conditions(
     }
 
 
-def differences(base: Run, new: Run) -> dict[str, str]:
+def differences(base: Run, new: Run, *, versions: bool = True) -> dict[str, str]:
     """From the name of each condition that differs between two runs to the difference, in words."""
-    return changed_conditions(*(run.info["attestation"].get("conditions", {}) for run in (base, new)))
+    one, other = (run.info["attestation"].get("conditions", {}) for run in (base, new))
+    return changed_conditions(one, other, versions=versions)
 
 
-def changed_conditions(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+def changed_conditions(
+    old: Mapping[str, Any], new: Mapping[str, Any], *, versions: bool = True
+) -> dict[str, str]:
+    """Without `versions`, those of the built-in verifiers and of the libraries do not count."""
+    old, new = _in_common(old, new, versions), _in_common(new, old, versions)
     return {
         name: f"{name}: {', '.join(_changes(old.get(name), new.get(name), ''))}"
         for name in {**old, **new}
         if old.get(name) != new.get(name)
     }
+
+
+def _in_common(these: Mapping[str, Any], those: Mapping[str, Any], versions: bool) -> dict[str, Any]:
+    """A library that only one run lists had no part in the other's scores."""
+    listed = those.get("libraries") or {}
+    libraries = {name: v for name, v in (these.get("libraries") or {}).items() if versions and name in listed}
+    verifier = _versioned(these.get("verifier"), those.get("verifier"), versions)
+    return {**these, "libraries": libraries, "verifier": verifier}
+
+
+def _versioned(verifier: Any, other: Any, versions: bool) -> Any:
+    """The first release stored a digest of our source, as `package`. That is version 1, if the kind has one."""
+    if not isinstance(verifier, dict):
+        return verifier
+    other = other if isinstance(other, dict) else {}
+    found = {key: value for key, value in verifier.items() if key not in ("package", "version")}
+    if versions and ("version" in verifier or ("package" in verifier and "version" in other)):
+        found["version"] = verifier.get("version", 1)
+    if "parts" in verifier:
+        theirs = chain(other.get("parts", ()), repeat(None))
+        found["parts"] = [
+            _versioned(*pair, versions) for pair in zip(verifier["parts"], theirs, strict=False)
+        ]
+    return found
 
 
 def _changes(old: Any, new: Any, place: str) -> Iterator[str]:

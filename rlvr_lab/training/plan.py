@@ -75,7 +75,7 @@ class Plan:
             "tasks": tasks_digest(self.tasks),
             "heldout": tasks_digest(self.heldout),
             "verifier": describe_verifier(self.verifier),
-            "reward": digest(identify(self.verifier, package=False)),  # An upgrade must not stop a resume.
+            "reward": digest(identify(self.verifier, versions=False)),  # An upgrade must not stop a resume.
             "conditions": conditions(
                 self.heldout,
                 self.verifier,

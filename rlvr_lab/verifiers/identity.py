@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, parts_of
@@ -17,29 +16,20 @@ from rlvr_lab.verifiers.fingerprint import Fingerprint
 from rlvr_lab.verifiers.function import FunctionVerifier, Scale
 from rlvr_lab.verifiers.math import MathVerifier
 from rlvr_lab.verifiers.spec import FileVerifier
+from rlvr_lab.verifiers.versions import VERSIONS, Version
 
-_GRADING = (
-    "math-verify",
-    "latex2sympy2-extended",
-    "antlr4-python3-runtime",
-    "sympy",
-    "mpmath",
-    "jsonschema",
-    "py3langid",
-    "regex",
-)
+_GRADING = {name for version in VERSIONS.values() for name in version.libraries}
 
 
-def identify(verifier: Verifier, *, package: bool = True) -> dict[str, Any]:
-    """Its name and settings, digests of the user's `code` and of our `package`'s, and the same of its parts."""
+def identify(verifier: Verifier, *, versions: bool = True) -> dict[str, Any]:
+    """Its name and settings, a digest of the user's `code` or the `version` of ours, and the same of its parts."""
     found: dict[str, Any] = {"name": verifier.name, "settings": _settings(verifier)}
     if code := _users_code(verifier):
         found["code"] = _digest(json.dumps(code.value))
-    if package:
-        ours = next(kind for kind in type(verifier).__mro__ if _is_ours(kind))
-        found["package"] = _package_digest(Path(inspect.getfile(ours)).parent)
+    if versions and (version := _version(verifier)):
+        found["version"] = version.number
     if parts := parts_of(verifier):
-        found["parts"] = [identify(part, package=package) | {"as": name} for name, part in parts.items()]
+        found["parts"] = [identify(part, versions=versions) | {"as": name} for name, part in parts.items()]
     if isinstance(
         verifier, FileVerifier
     ):  # The file counts whole, so values that it works out on loading do not.
@@ -52,10 +42,16 @@ def sandboxes_of(verifier: Verifier) -> list[Any]:
 
 
 def grading_libraries(verifier: Verifier) -> dict[str, str]:
-    """The versions of those that our verifiers use, and of those that the user's code does."""
-    used = {name for part in all_parts(verifier) if (code := _users_code(part)) for name in code.libraries}
+    """The versions of those that its built-in parts use, and of those that the user's code does."""
+    parts = all_parts(verifier)
+    used = {
+        name.replace("_", "-") for part in parts if (code := _users_code(part)) for name in code.libraries
+    }
+    used |= {name for part in parts if (version := _version(part)) for name in version.libraries}
+    if "rlvr-lab" in used:  # Their code may call any of ours.
+        used |= _GRADING
     versions = {}
-    for name in sorted({*_GRADING, *(name.replace("_", "-") for name in used)}):
+    for name in sorted(used):
         for distribution in _distributions(name):
             versions[distribution] = metadata.version(distribution)
     return versions
@@ -94,11 +90,10 @@ def _users_code(verifier: Verifier) -> Fingerprint | None:
     return Fingerprint(verifier if type(verifier).settings is Verifier.settings else type(verifier))
 
 
-@cache
-def _package_digest(folder: Path) -> str:
-    """A kind with a folder of its own is not bound to the code of other such kinds."""
-    files = folder.glob("*.py") if folder == Path(__file__).parent else folder.rglob("*.py")
-    return _digest("\0".join(file.read_text("utf-8") for file in sorted(files)))
+def _version(verifier: Verifier) -> Version | None:
+    """Of the built-in verifier that it is, or is a subclass of."""
+    ours = (kind.__name__ for kind in type(verifier).__mro__ if _is_ours(kind))
+    return next((VERSIONS[name] for name in ours if name in VERSIONS), None)
 
 
 def describe_verifier(verifier: Verifier) -> dict[str, Any]:

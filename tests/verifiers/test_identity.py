@@ -3,13 +3,12 @@ import os
 import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 
-from rlvr_lab import MathVerifier, Task, as_verifier, weighted
-from rlvr_lab.verifiers import identity
+from rlvr_lab import MatchVerifier, MathVerifier, Task, as_verifier, weighted
 from rlvr_lab.verifiers.identity import describe_verifier, grading_libraries, identify
+from rlvr_lab.verifiers.versions import VERSIONS, Version
 
 REWARDS = """
 import functools, re, threading
@@ -151,13 +150,15 @@ def test_the_libraries_that_a_function_uses_are_recorded(load):
     assert "numpy" not in grading_libraries(MathVerifier())
 
 
-def test_our_own_code_is_covered(monkeypatch):
-    before, read = identify(MathVerifier()), Path.read_text
-    monkeypatch.setattr(identity, "_package_digest", identity._package_digest.__wrapped__)
-    monkeypatch.setattr(
-        Path, "read_text", lambda file, *a: read(file, *a) + "#" * (file.name == "algebra.py")
-    )
-    assert identify(MathVerifier())["package"] != before["package"]
+def test_our_own_code_counts_by_its_version(monkeypatch):
+    def own(completion):
+        return 1
+
+    before = [identify(MathVerifier()), identify(as_verifier(own)), identify(MatchVerifier())]
+    monkeypatch.setitem(VERSIONS, "MathVerifier", Version(99))
+    assert identify(MathVerifier()) == before[0] | {"version": 99} != before[0]
+    assert [identify(as_verifier(own)), identify(MatchVerifier())] == before[1:]
+    assert grading_libraries(as_verifier(own)) == grading_libraries(MatchVerifier()) == {}
 
 
 def test_the_short_form_is_what_released_runs_hold():

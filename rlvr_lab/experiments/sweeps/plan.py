@@ -200,7 +200,7 @@ def _reward(given: Any, family: Family, seed: int) -> tuple[str, Verifier]:
 
 
 def _mark(verifier: Verifier) -> str:
-    return digest(identify(verifier, package=False))
+    return digest(identify(verifier, versions=False))
 
 
 def _file_digest(path: Path) -> str:

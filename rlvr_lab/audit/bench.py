@@ -34,6 +34,8 @@ class Options:
     """After this long, no more tasks are begun."""
     sandbox: Any = None
     """As the user named it."""
+    may_rent: bool = True
+    """False for an audit that nobody asked for, which must spend nothing."""
     system: str | None = None
     template: str | None = None
     form: str | None = None

@@ -135,10 +135,10 @@ def quoted(text: object) -> str:
     whole = str(text)
     half = _SHOWN_CHARACTERS // 2
     cut = whole if len(whole) <= _SHOWN_CHARACTERS else f"{whole[:half]} ... {whole[-half:]}"
-    return f'"{_printable(cut)}"' + f" ({len(whole):,} characters)" * (cut != whole)
+    return f'"{printable(cut)}"' + f" ({len(whole):,} characters)" * (cut != whole)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text)
 
 
@@ -156,7 +156,7 @@ def _told(finding: Finding) -> str:
     lines.append(f"Fix: {finding.fix}")
     counts = f"{finding.problem.replace('_', ' ')}, {finding.count:,} of {finding.total:,}"
     head = f"{_LABELS[finding.severity]}  {finding.cause} ({counts})"
-    return "\n".join([head, *(textwrap.indent(_printable(line), "      ") for line in lines)])
+    return "\n".join([head, *(textwrap.indent(printable(line), "      ") for line in lines)])
 
 
 def rate_dict(rate: Share | None) -> dict[str, Any] | None:

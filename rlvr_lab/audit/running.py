@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from rlvr_lab.audit.bench import Options, Result, Runner
 from rlvr_lab.audit.cases import Fault
@@ -24,6 +25,16 @@ CANARY = "RLVR_CANARY"
 """In the worker, this variable names a folder that does not exist. A probe that gets to run makes it."""
 _MEMORY_BYTES = 2**30
 _TRIP_SECONDS = 0.05
+_RENTED = ("modal", "daytona")
+
+
+class Rented(Exception):
+    """The audit needs a sandbox that costs money, and was not asked for."""
+
+
+def is_rented(sandbox: Any) -> bool:
+    """Of a sandbox, its name, or None for the default."""
+    return (getattr(sandbox, "name", sandbox) or os.environ.get("RLVR_SANDBOX", "").strip()) in _RENTED
 
 
 @contextmanager

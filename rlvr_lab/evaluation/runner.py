@@ -41,8 +41,15 @@ def run_evaluation(plan: Plan, out: Path, overlap: int | None, watch: Watch) -> 
 
     writer.meter.charge("start")
 
-    # A resumed run keeps the audit that it began with.
-    audit = (None if plan.audit else writer.info["attestation"].get("audit")) or gate(plan, conditions)
+    audit = gate(
+        plan.verifier,
+        plan.tasks,
+        conditions,
+        system=plan.config.system,
+        template=plan.config.template,
+        audit=plan.audit,
+        earlier=writer.info["attestation"],
+    )
     writer.meter.charge("audit")
 
     total = len(plan.tasks) * plan.config.runs
@@ -76,10 +83,8 @@ def begin(plan: Plan | AgentPlan, out: Path, conditions: dict[str, Any]) -> tupl
     return policy, writer
 
 
-def record_start(
-    writer: RunWriter, plan: Plan | AgentPlan, policy: Any, audit: dict[str, Any] | None
-) -> None:
-    if audit and not audit["countable"]:
+def record_start(writer: RunWriter, plan: Plan | AgentPlan, policy: Any, audited: dict[str, Any]) -> None:
+    if (audit := audited["audit"]) and not audit["countable"]:
         print(f"WARNING  {not_countable(audit)}", file=sys.stderr)
     origin = None if plan.model is None else find_origin(model_name(plan.model))
     machine: dict[str, Any] = {"concurrency": plan.concurrency} if isinstance(plan, AgentPlan) else {}
@@ -87,7 +92,7 @@ def record_start(
         machine |= {"device": policy.device.name, "parameters": policy.model.num_parameters()}
     writer.meter.charge("start")
     writer.update(
-        attestation=writer.info["attestation"] | {"audit": audit},
+        attestation=writer.info["attestation"] | audited,
         training=origin and {"run": origin.run, "step": origin.step, "seed": origin.seed},
         machine=machine or None,
     )

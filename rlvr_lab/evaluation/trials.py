@@ -37,8 +37,14 @@ def run_trials(plan: AgentPlan, out: Path, overlap: int | None, watch: Watch) ->
     if writer.is_finished:
         return
     writer.meter.charge("start")
-    audit = (None if plan.audit else writer.info["attestation"].get("audit")) or gate_agent_tasks(
-        plan, conditions
+    audit = gate_agent_tasks(
+        plan.tasks,
+        conditions,
+        sandbox=plan.sandbox,
+        grading=plan.grading,
+        network=plan.network,
+        audit=plan.audit,
+        earlier=writer.info["attestation"],
     )
     writer.meter.charge("audit")
 

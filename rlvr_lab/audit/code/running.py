@@ -10,7 +10,7 @@ from typing import Any
 
 from rlvr_lab.audit.bench import Options, Result, Runner
 from rlvr_lab.audit.cases import Fault
-from rlvr_lab.audit.running import InProcess, crashed, is_ours
+from rlvr_lab.audit.running import InProcess, Rented, crashed, is_ours, is_rented
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.tasks import Task
@@ -40,6 +40,8 @@ def open_runner(verifier: Verifier, options: Options) -> Iterator[Runner]:
     # A part's leave to run unisolated is not leave for another part.
     own = [box for box in sandboxes_of(verifier) if is_ours(verifier) or box.name != "unsafe"]
     named = options.sandbox or next(iter(own), None)
+    if is_rented(named) and not options.may_rent:
+        raise Rented
     with ExitStack() as stack:
         try:
             sandbox = open_sandbox(named)

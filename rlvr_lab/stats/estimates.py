@@ -1,11 +1,15 @@
 """What one evaluation says by itself: a mean with its interval, and pass@k."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.stats.clusters import Clusters, as_members
 from rlvr_lab.stats.noise import ALPHA, half_width, spread, t_squared, unseen_share
 from rlvr_lab.stats.scores import as_scores, extremes, reward_range
 
@@ -23,21 +27,25 @@ class Estimate:
     """The standard deviation of the runs' means."""
 
 
-def estimate(scores: ArrayLike, *, independent: bool = False) -> Estimate:
+def estimate(
+    scores: ArrayLike, *, clusters: Iterable[Any] | None = None, independent: bool = False
+) -> Estimate:
     """The mean of runs x tasks, with an interval that counts the choice of tasks and run-to-run noise.
 
-    Runs with identical rewards count once, unless you know them to be `independent`.
+    `clusters` is as in `compare_scores`. Runs with identical rewards count once, unless you know them to be
+    `independent`.
     """
     table = as_scores(scores)
-    scored = ~np.isnan(table)
+    scored, members = ~np.isnan(table), as_members(clusters, table.shape[1])
     if not scored.any():
         return Estimate(None, None, None, 0, None)
     table = table[scored.any(1)][:, scored.any(0)]
-    side, tasks = spread(table, independent=independent), table.shape[1]
+    groups = Clusters.of(list(compress(members, scored.any(0))))
+    side, tasks = spread(groups.merged(table), independent=independent), groups.worth
     mean, (lowest, highest) = float(side.mean), map(float, reward_range(*extremes(table)))
 
     between = t_squared(side.runs, ALPHA) * side.run_variance
-    task_variance = side.task_means.var() / max(tasks - 1, 1)
+    task_variance = groups.variance(side.task_means)
     half = float(half_width(task_variance, between, side.luck_variance, tasks, ALPHA)) / (highest - lowest)
     place = min(max((mean - lowest) / (highest - lowest), 0), 1)
     low, high = _wilson(place, half) if 0 < place < 1 and half else (place, place)

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import re
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -48,8 +49,6 @@ def grading_libraries(verifier: Verifier) -> dict[str, str]:
         name.replace("_", "-") for part in parts if (code := _users_code(part)) for name in code.libraries
     }
     used |= {name for part in parts if (version := _version(part)) for name in version.libraries}
-    if "rlvr-lab" in used:  # Their code may call any of ours.
-        used |= _GRADING
     versions = {}
     for name in sorted(used):
         for distribution in _distributions(name):
@@ -91,9 +90,13 @@ def _users_code(verifier: Verifier) -> Fingerprint | None:
 
 
 def _version(verifier: Verifier) -> Version | None:
-    """Of the built-in verifier that it is, or is a subclass of."""
-    ours = (kind.__name__ for kind in type(verifier).__mro__ if _is_ours(kind))
-    return next((VERSIONS[name] for name in ours if name in VERSIONS), None)
+    """Of the built-in verifiers that it is, derives from or names in its code. It rises when any of theirs does."""
+    names = {kind.__name__ for kind in type(verifier).__mro__ if _is_ours(kind)}
+    if code := _users_code(verifier):
+        names.update(re.findall(r"\w+", json.dumps(code.value)))
+    if not (found := [VERSIONS[name] for name in VERSIONS if name in names]):
+        return None
+    return Version(1 + sum(each.number - 1 for each in found), sum((each.libraries for each in found), ()))
 
 
 def describe_verifier(verifier: Verifier) -> dict[str, Any]:

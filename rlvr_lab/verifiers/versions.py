@@ -17,7 +17,7 @@ _ALGEBRA = ("math-verify", "latex2sympy2-extended", "antlr4-python3-runtime", "s
 VERSIONS = {
     "MathVerifier": Version(1, _ALGEBRA),
     "MatchVerifier": Version(1),
-    "FormatVerifier": Version(1, ("jsonschema", "regex")),
+    "FormatVerifier": Version(1, ("jsonschema",)),
     "ConstraintVerifier": Version(1, ("py3langid", "regex")),
     "CodeVerifier": Version(1),
     "GymVerifier": Version(1),

@@ -158,6 +158,7 @@ def test_our_own_code_counts_by_its_version(monkeypatch):
     monkeypatch.setitem(VERSIONS, "MathVerifier", Version(99))
     assert identify(MathVerifier()) == before[0] | {"version": 99} != before[0]
     assert [identify(as_verifier(own)), identify(MatchVerifier())] == before[1:]
+    assert identify(as_verifier(lambda completion, task: MathVerifier()(completion, task)))["version"] == 99
     assert grading_libraries(as_verifier(own)) == grading_libraries(MatchVerifier()) == {}
 
 

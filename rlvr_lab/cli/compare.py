@@ -27,6 +27,7 @@ def add_parser(subparsers: Any) -> None:
     add("--gain", type=float, metavar="G", help="say what it takes to find this gain (0.03 is 3 points)")
     add("--comparisons", type=int, default=1, metavar="N", help="correct for making this many comparisons")
     add("--allow-uncountable", action="store_true", help="give a verdict even if the suite failed its audit")
+    add("--allow-unscored", action="store_true", help="give a verdict that unscored attempts could change")
     add("--fail-on-worse", action="store_true", help="exit 1 if NEW is worse, or if that cannot be checked")
     add_json(parser)
     parser.set_defaults(run=run)
@@ -45,6 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         gain=arguments.gain,
         comparisons=arguments.comparisons,
         allow_uncountable=arguments.allow_uncountable,
+        allow_unscored=arguments.allow_unscored,
     )
     print(json.dumps(found.to_dict(), allow_nan=False) if arguments.json else found)
     if not arguments.fail_on_worse:

@@ -1,6 +1,5 @@
 """Which tasks of a suite are repeats of one problem, and which are relatives."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -29,7 +28,7 @@ def task_clusters(tasks: Iterable[Task | Mapping[str, Any]]) -> list[Member]:
     suite = [task if isinstance(task, Task) else _as_task(task) for task in tasks]
     shown = [_shown(task) for task in suite]
     problems = [
-        (prompt, _text([task.answer and str(task.answer).strip(), task.tests, task.schema, task.constraints]))
+        (prompt, repr([task.answer and str(task.answer).strip(), task.tests, task.schema, task.constraints]))
         for task, prompt in zip(suite, shown, strict=True)
     ]
     named = [_named_cluster(task) for task in suite]
@@ -45,15 +44,11 @@ def _as_task(row: Mapping[str, Any]) -> Task:
     return Task(**{name: row[name] for name in Task.__annotations__ if row.get(name) is not None})
 
 
-def _text(value: Any) -> str:
-    return "" if value is None else json.dumps(value, default=repr, skipkeys=True)
-
-
 def _shown(task: Task) -> Hashable:
     """All that the policy meets: the prompt and, on an agent task, the files that `digest` stands for."""
     turns = [task.prompt] if isinstance(task.prompt, str) else [str(turn["content"]) for turn in task.prompt]
     text = "".join("".join(turns).casefold().split())
-    files = _text(task.meta.get("digest")) if task.answer is None and task.tests is None else ""
+    files = str(task.meta.get("digest") or "") if task.answer is None and task.tests is None else ""
     return (text, files) if text or files else task.id
 
 

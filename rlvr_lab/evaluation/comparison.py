@@ -7,16 +7,16 @@ from itertools import combinations, product
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.sides import Rows, Sample, before_and_after, evaluated, independent_rows
+from rlvr_lab.evaluation.sides import Rows, Sample, before_and_after, clusters_of, evaluated, independent_rows
 from rlvr_lab.evaluation.summary import CUT_OFF
 from rlvr_lab.evaluation.verification import verify
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.conditions import AGENT_CONDITIONS, CONDITIONS, differences
 from rlvr_lab.runs.folder import as_run
 from rlvr_lab.runs.harbor.job import HarborJob
-from rlvr_lab.stats import Comparison, compare_scores
+from rlvr_lab.stats import Comparison
 from rlvr_lab.stats.result import Side
-from rlvr_lab.stats.verdict import check_options
+from rlvr_lab.stats.verdict import check_options, compare_tables
 
 Folder = Run | str | os.PathLike[str]
 
@@ -29,13 +29,14 @@ def compare(
     gain: float | None = None,
     comparisons: int = 1,
     allow_uncountable: bool = False,
+    allow_unscored: bool = False,
 ) -> Comparison:
     """The verdict on two evaluations. For a claim about a method, give a side one for each training seed.
 
     With no `new`, `base` is a training run, or one for each seed: its last held-out point meets its first.
     `vary` names the conditions that are under test. Any other that differs gives `not_comparable`.
-    `allow_uncountable` gives a verdict on a suite that failed its audit. `gain` and `comparisons` are as in
-    `compare_scores`.
+    `allow_uncountable` gives a verdict on a suite that failed its audit. `gain`, `comparisons` and
+    `allow_unscored` are as in `compare_scores`.
     """
     check_options(gain, comparisons)
     declared = _declared(vary)
@@ -70,7 +71,14 @@ def compare(
     ids = dict.fromkeys(task for sample in (*before, *after) for task in sample.attempts.ids)
     tasks = {task: column for column, task in enumerate(ids)}
     old, fresh = independent_rows("base", before, tasks), independent_rows("new", after, tasks)
-    found = compare_scores(old.rewards, fresh.rewards, independent=True, **asked)
+    found = compare_tables(
+        old.table,
+        fresh.table,
+        clusters=clusters_of(runs, ids),
+        independent=True,
+        allow_unscored=allow_unscored,
+        **asked,
+    )
     cautions = [*old.notes, *fresh.notes, *found.notes, *_cautions(before, after)]
     if jobs := dict.fromkeys(run.path.name for run in runs if isinstance(run, HarborJob)):
         cautions.append(

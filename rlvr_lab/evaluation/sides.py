@@ -11,9 +11,12 @@ import pyarrow as pa
 import pyarrow.json
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.clusters import task_clusters
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.harbor.job import HarborJob
+from rlvr_lab.stats.clusters import Member
 from rlvr_lab.stats.scores import Array, without_copies
+from rlvr_lab.stats.unscored import Table
 
 _COLUMNS = pa.schema(
     {"run": pa.int64(), "id": pa.string(), "reward": pa.float64(), "completion": pa.string()}
@@ -96,9 +99,34 @@ def _attempts(runs: Sequence[int], ids: Sequence[Any], rewards: Any, completions
     return Attempts(runs, ids, np.array(rewards, dtype=float), (hashes % 2**53).astype(float))
 
 
+def clusters_of(runs: Sequence[Run], ids: Iterable[Any]) -> list[Member]:
+    """The cluster of each task that the runs were scored on. Where their suites differ, one that names it wins."""
+    suites = {repr(run.info["attestation"].get("conditions", {}).get("suite")): run for run in runs}
+    tasks: dict[Any, dict[str, Any]] = {}
+    for run in suites.values():
+        for task in _scored_tasks(run):
+            if task["id"] not in tasks or task["meta"].get("cluster") is not None:
+                tasks[task["id"]] = task
+    return task_clusters(tasks[task] for task in ids)
+
+
+def _scored_tasks(run: Run) -> Iterable[dict[str, Any]]:
+    """As rows of `tasks.jsonl`, which a training run keeps only for the tasks that it trains on."""
+    if isinstance(run, HarborJob):
+        return ({"id": row["id"], "meta": {"digest": row["checksum"]}} for row in run.trials)
+    trained = run.info["kind"] == "train"
+    if not trained and (run.path / "tasks.jsonl").is_file():
+        return _rows(run, "tasks")
+    # An agent task is more than its prompt, and only its name stands for the rest here.
+    return (
+        row | {"meta": {"cluster": row.get("cluster"), "digest": row["id"] if "trajectory" in row else None}}
+        for row in _rows(run, "heldout" if trained else "rollouts")
+    )
+
+
 @dataclass(frozen=True)
 class Rows:
-    rewards: Array
+    table: Table
     unit: str
     scored: int
     total: int
@@ -114,8 +142,9 @@ def independent_rows(name: str, samples: Sequence[Sample], tasks: dict[Any, int]
 
     notes = []
     if sum(copies):
+        made = sum(copies) + sum(len(table.rewards) for table in tables)
         notes.append(
-            f"Not counted: {sum(copies)} of the {sum(copies) + sum(map(len, tables))} {name} runs, which repeat "
+            f"Not counted: {sum(copies)} of the {made} {name} runs, which repeat "
             "another (the same replies, greedy decoding, or the same model and seed)."
         )
     if len(by_model) < len(samples) and samples[0].run.info["kind"] != "train":
@@ -127,23 +156,28 @@ def independent_rows(name: str, samples: Sequence[Sample], tasks: dict[Any, int]
     counts = int((~np.isnan(rewards)).sum()), len(rewards)
     if len(tables) == 1:
         return Rows(tables[0], "run", *counts, notes)
+    earned, scored, unscored = np.stack(
+        [[np.nansum(table.rewards, axis=0), table.scored.sum(0), table.unscored.sum(0)] for table in tables],
+        axis=1,
+    )
     with np.errstate(invalid="ignore"):  # A task that a model never had scored stays NaN.
-        means = [np.nansum(table, axis=0) / (~np.isnan(table)).sum(0) for table in tables]
-    return Rows(np.array(means), "training seed", *counts, notes)
+        return Rows(Table(earned / scored, scored, unscored), "training seed", *counts, notes)
 
 
-def _runs_of(samples: Sequence[Sample], tasks: dict[Any, int]) -> tuple[Array, int]:
+def _runs_of(samples: Sequence[Sample], tasks: dict[Any, int]) -> tuple[Table, int]:
     """One model's distinct runs, and how many others there were."""
     tables = [(sample.run.config["seed"], _table(sample, tasks)) for sample in samples]
     # One seed draws the same random numbers, even where a GPU's rounding lets the replies drift apart.
     longest = dict(sorted(tables, key=lambda entry: entry[1].shape[1]))
     rewards, replies = np.concatenate(list(longest.values()), axis=1)
-    replies[np.isnan(rewards)] = np.nan
+    unscored = np.isnan(rewards) & ~np.isnan(replies)  # A cell with neither was never attempted.
+    replies[unscored] = np.nan
     repeated = (np.isnan(without_copies(replies)[0]) & ~np.isnan(replies)).any(1)
-    kept = rewards[~repeated]
+    kept = np.flatnonzero(~repeated)
     if samples[0].greedy:
-        kept = kept[[np.isnan(kept).sum(1).argmin()]]
-    return kept, sum(table.shape[1] for _, table in tables) - len(kept)
+        kept = kept[[np.isnan(rewards[kept]).sum(1).argmin()]]
+    distinct = Table(rewards[kept], 1.0 * ~np.isnan(rewards[kept]), 1.0 * unscored[kept])
+    return distinct, sum(table.shape[1] for _, table in tables) - len(kept)
 
 
 def _table(sample: Sample, tasks: dict[Any, int]) -> Array:

@@ -4,6 +4,7 @@
 
 The spread between tasks holds the second and the last term. The spread between runs holds the last two.
 So the band adds the two spreads and takes luck out once, each at the t value that its own sample allows.
+Where tasks come in clusters, the first is measured between whole clusters.
 Any leading axes of an array are separate experiments, which is how simulations run this very code.
 """
 
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rlvr_lab.stats.clusters import Clusters
 from rlvr_lab.stats.scores import Array, extremes, reward_range, without_copies
 
 ALPHA = 0.05
@@ -19,6 +21,8 @@ FEWEST_TASKS = 6
 """With fewer, a tossed coin favours the same side on every task more than 5% of the time."""
 LEAST_UNSHARED = 2 / 3
 """Sides that share random numbers share luck, which pairing cancels. Trusting that any further hides shifts."""
+HARMLESS_SKEW, MOST_SKEW, PER_SKEW = 0.15, 1.0, 0.6
+"""Set by the `one_sided` part of benchmarks/calibration.py."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Spread:
     @property
     def mean(self) -> Array:
         return self.task_means.mean(-1)
+
+    @property
+    def shift_variance(self) -> Array:
+        return np.maximum(self.run_variance - self.luck_variance, 0)
 
 
 def spread(scores: Array, *, independent: bool = False) -> Spread:
@@ -89,6 +97,24 @@ def half_width(
     return np.sqrt(critical * task_variance + np.maximum(between_runs - critical * luck, 0))
 
 
+def skew_allowance(
+    places: tuple[Array, Array], shifts: tuple[Array, Array], task_variance: Array, direction: Array | int
+) -> Array:
+    """What to multiply the band by. `places` are the sides' means from 0 to 1, and the variances are in that unit.
+
+    Near either end, shifted runs have a long tail towards the middle. A few runs usually miss that tail, and
+    then look both more extreme and steadier than they are. So a difference in that direction needs more room.
+    """
+    tiny = 1e-12
+    # The third cumulant of a mean of runs whose log-odds are normal, to first order.
+    base, new = (
+        3 * shift**2 * (1 - 2 * place) / np.maximum(place * (1 - place), tiny)
+        for place, shift in zip(places, shifts, strict=True)
+    )
+    skew = direction * (base - new) / np.maximum(task_variance + shifts[0] + shifts[1], tiny) ** 1.5
+    return 1 + PER_SKEW * (np.clip(skew, HARMLESS_SKEW, MOST_SKEW) - HARMLESS_SKEW)
+
+
 def unseen_share(trials: ArrayLike, alpha: float) -> Array:
     """How common a thing could be that never happened in so many trials."""
     return 1 - (alpha / 2) ** (1 / np.asarray(trials))
@@ -96,10 +122,11 @@ def unseen_share(trials: ArrayLike, alpha: float) -> Array:
 
 @dataclass(frozen=True)
 class Pairing:
-    """Two sides on the same tasks."""
+    """Two sides on the same tasks, with the repeats of a problem merged into one task."""
 
     base: Spread
     new: Spread
+    clusters: Clusters
     lowest: Array
     highest: Array
     step: Array
@@ -116,22 +143,28 @@ class Pairing:
 
     @property
     def task_variance(self) -> Array:
-        """Of `delta`, as a paired t-test sees it."""
-        differences = self.new.task_means - self.base.task_means
-        return differences.var(-1) / max(self.tasks - 1, 1)
+        """Of `delta`, as a paired t-test over the clusters sees it."""
+        return self.clusters.variance(self.new.task_means - self.base.task_means)
 
     @property
     def band(self) -> Array:
-        """The half-width of the interval around `delta`. NaN with too few runs or tasks."""
+        """The half-width of the interval around `delta`. NaN with too few runs or clusters."""
         base, new = self.base, self.new
         between = runs_term((base.run_variance, new.run_variance), (base.runs, new.runs), self.alpha)
         luck = base.luck_variance + new.luck_variance
-        band = half_width(self.task_variance, between, luck, self.tasks, self.alpha)
+        band = half_width(self.task_variance, between, luck, self.clusters.worth, self.alpha)
+        span = self.highest - self.lowest
+        band = band * skew_allowance(
+            ((base.mean - self.lowest) / span, (new.mean - self.lowest) / span),
+            (base.shift_variance / span**2, new.shift_variance / span**2),
+            self.task_variance / span**2,
+            np.sign(self.delta),
+        )
         # Rewards that never vary do not prove that they cannot: other attempts, or other tasks, might.
         runs = np.minimum(base.runs, new.runs)
         band = np.maximum(band, self.step * unseen_share(self.tasks * runs, self.alpha))
-        band = np.maximum(band, np.abs(self.delta) * unseen_share(self.tasks, self.alpha))
-        return np.where((runs > 1) & (self.tasks >= FEWEST_TASKS), band, np.nan)
+        band = np.maximum(band, np.abs(self.delta) * unseen_share(self.clusters.count, self.alpha))
+        return np.where((runs > 1) & (self.clusters.count >= FEWEST_TASKS), band, np.nan)
 
     @property
     def claim(self) -> Array:
@@ -139,13 +172,22 @@ class Pairing:
         return np.sign(self.delta) * (np.abs(self.delta) > self.band)
 
 
-def pair(base: Array, new: Array, *, comparisons: int = 1, independent: bool = False) -> Pairing:
+def pair(
+    base: Array,
+    new: Array,
+    *,
+    clusters: Clusters | None = None,
+    comparisons: int = 1,
+    independent: bool = False,
+) -> Pairing:
     """Both are (..., runs, tasks). Bonferroni's correction shares the 5% out among `comparisons`."""
     (base_low, base_high), (new_low, new_high) = extremes(base), extremes(new)
     low, high = np.minimum(base_low, new_low), np.maximum(base_high, new_high)
+    clusters = clusters or Clusters.none(base.shape[-1])
     return Pairing(
-        spread(base, independent=independent),
-        spread(new, independent=independent),
+        spread(clusters.merged(base), independent=independent),
+        spread(clusters.merged(new), independent=independent),
+        clusters,
         *reward_range(low, high),
         step=np.where(high > low, high - low, 1),
         alpha=ALPHA / comparisons,

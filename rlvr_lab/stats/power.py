@@ -1,5 +1,6 @@
 """What a design can find: the chance that the verdict is `better` when the gain is real."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlvr_lab.stats.noise import FEWEST_TASKS, LEAST_UNSHARED, Pairing, half_width, runs_term, unseen_share
+from rlvr_lab.stats.noise import (
+    FEWEST_TASKS,
+    LEAST_UNSHARED,
+    Pairing,
+    half_width,
+    runs_term,
+    skew_allowance,
+    unseen_share,
+)
 from rlvr_lab.stats.scores import Array
 
 POWER = 0.8
@@ -20,6 +29,7 @@ _DRAWS = (np.arange(256)[:, None] + 0.5) * np.array([1 / 256, (5**0.5 - 1) / 2, 
 @dataclass(frozen=True)
 class Design:
     tasks: int
+    """Different problems, repeated and clustered as those that were seen."""
     runs: int
     """On each side."""
 
@@ -34,11 +44,13 @@ def power_curve(
         return np.asarray(value, float)[..., None]  # The last axis is for the draws.
 
     size = tasks or seen.tasks
+    clusters = size * seen.clusters.worth / seen.tasks
     counts = (column(runs or seen.base.runs), column(runs or seen.new.runs))
-    freedom = [np.maximum(count - 1, 1) for count in (*counts, column(size))]
+    freedom = [np.maximum(count - 1, 1) for count in (*counts, column(clusters))]
     wobble = [chdtri(df, draw) / df for df, draw in zip(freedom, _DRAWS.T, strict=True)]
     attempt, shifts, task_by_task, difficulty = _components(seen)
     start, room = seen.base.mean, np.maximum(seen.highest - seen.base.mean, np.finfo(float).eps)
+    span = column(seen.highest - seen.lowest)
 
     def power(gain: Array | float) -> Array:
         # Noise is greatest in the middle of the range, so a gain changes it.
@@ -51,7 +63,10 @@ def power_curve(
 
         run_variances = ((luck[0] + shift[0]) * wobble[0], (luck[1] + shift[1]) * wobble[1])
         between = runs_term(run_variances, counts, seen.alpha)
-        band = half_width(over_tasks * wobble[2], between, luck[0] + luck[1], size, seen.alpha)
+        band = half_width(over_tasks * wobble[2], between, luck[0] + luck[1], clusters, seen.alpha)
+        places = column(start - seen.lowest) / span, column(start + gain - seen.lowest) / span
+        excess = [np.maximum(v - its, 0) / span**2 for v, its in zip(run_variances, luck, strict=True)]
+        band = band * skew_allowance(places, (excess[0], excess[1]), over_tasks * wobble[2] / span**2, 1)
         band = np.maximum(band, column(seen.step) * unseen_share(size * np.minimum(*counts), seen.alpha))
         error = np.maximum(np.sqrt(over_tasks + shift[0] + shift[1]), 1e-9 * band)
         return ndtr((column(gain) - band) / error).mean(-1)
@@ -80,7 +95,7 @@ def _components(seen: Pairing) -> tuple[Array, tuple[Array, Array], Array, Array
     )  # The tasks' spread holds all luck.
     attempt = np.where(both > 0, attempt, 1)  # At 0% and 100%, assume the most.
 
-    excess = [np.maximum(side.run_variance - side.luck_variance, 0) for side in (base, new)]
+    excess = base.shift_variance, new.shift_variance
     total = np.maximum(base.run_variance + new.run_variance - luck, 0)
     freedom = np.maximum(base.runs + new.runs - 2, 1)
     total *= freedom / chdtri(freedom, 0.5)  # A variance from few runs is too small more often than not.
@@ -90,7 +105,8 @@ def _components(seen: Pairing) -> tuple[Array, tuple[Array, Array], Array, Array
     shifts = (shift * (1 + lean) * base.runs, shift * (1 - lean) * new.runs)
 
     task_by_task = _ratio(2 * seen.tasks * np.maximum(seen.task_variance - luck, 0), both)
-    difficulty = np.maximum(base.task_means.var(-1) - seen.tasks * base.luck_variance, 0)
+    between_tasks = (seen.tasks - 1) * seen.clusters.variance(base.task_means)
+    difficulty = np.maximum(between_tasks - seen.tasks * base.luck_variance, 0)
     return attempt, shifts, task_by_task, difficulty
 
 
@@ -117,7 +133,8 @@ def designs(seen: Pairing, gain: float) -> tuple[Design, ...]:
     """
 
     def fewest_tasks(runs: int) -> int | None:
-        return _least(lambda n: power_curve(seen, tasks=n, runs=runs)(gain), FEWEST_TASKS, MOST_TASKS)
+        least = math.ceil(FEWEST_TASKS * seen.tasks / seen.clusters.count)
+        return _least(lambda n: power_curve(seen, tasks=n, runs=runs)(gain), least, MOST_TASKS)
 
     def fewest_runs(tasks: int) -> int | None:
         return _least(lambda n: power_curve(seen, tasks=tasks, runs=n)(gain), 2, MOST_RUNS)

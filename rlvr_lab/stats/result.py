@@ -51,9 +51,17 @@ class Comparison:
     base: Side | None = None
     new: Side | None = None
     tasks: int = 0
-    """Those scored on both sides."""
+    """The different problems that were scored on both sides."""
+    repeats: int = 0
+    """The further copies of those, which were averaged in."""
+    clusters: int = 0
+    """How many independent groups the `tasks` form."""
     unpaired: int = 0
-    """Those left out."""
+    """The tasks left out."""
+    unscored: int = 0
+    """The attempts, of both sides, that the verdict lacks."""
+    unscored_range: tuple[float, float] | None = None
+    """The least and the most that `delta` could be, had those been scored."""
     comparisons: int = 1
     gain: float | None = None
     needed: tuple[Design, ...] = ()
@@ -84,13 +92,31 @@ class Comparison:
     def _lines(self) -> list[tuple[str, str]]:
         lines = [("Because", text) for text in self.differences.values()]
         lines += [("Under test", text) for text in self.varied.values()]
-        if self.base and self.new and self.delta is not None:
+        if self.base and self.new:
+            lines += [("Base", self._side(self.base)), ("New", self._side(self.new))]
+        if self.delta is not None:
             delta = f"{self._size(self.delta, sign='+')} on {self.tasks:,} task{'s' * (self.tasks != 1)}"
+            if self._is_clustered:
+                delta += f" in {self.clusters:,} cluster{'s' * (self.clusters != 1)}"
             if self.low is not None and self.high is not None:
                 low, high = (self._size(edge, sign="+", unit="") for edge in (self.low, self.high))
                 jointly = f", corrected for {self.comparisons} comparisons" * (self.comparisons > 1)
                 delta += f" (95% interval {low} to {high}{jointly})"
-            lines += [("Base", self._side(self.base)), ("New", self._side(self.new)), ("Difference", delta)]
+            lines.append(("Difference", delta))
+        if self.repeats:
+            lines.append(
+                (
+                    "Repeats",
+                    f"{self.repeats:,} more copies of these tasks were averaged in, so each counts once",
+                )
+            )
+        if self.unscored_range:
+            least, most = (
+                self._size(edge, sign="+", unit=unit)
+                for edge, unit in zip(self.unscored_range, ("", " points"), strict=True)
+            )
+            attempts = f"{self.unscored:,} attempt{'s' * (self.unscored != 1)}"
+            lines.append(("Unscored", f"{attempts}, with which the difference could be {least} to {most}"))
         if self.base and self.noise_band is not None:
             room = self.reward_range[1] - self.base.mean
             found = (
@@ -104,12 +130,17 @@ class Comparison:
             ]
             if self.gain is not None:
                 ways = ", or ".join(f"{way.tasks:,} tasks x {way.runs} {self._unit}s" for way in self.needed)
+                ways += ", in clusters of the same size" * (self._is_clustered and bool(ways))
                 beyond = f"more than {MOST_TASKS:,} tasks x {MOST_RUNS:,} runs"
                 ways = (
                     f"no design will do: only {self._size(room)} left" if self.gain > room else ways or beyond
                 )
                 lines.append(("Needed", f"to find {self._size(self.gain)}, {ways}"))
         return lines + [("Note", note) for note in self.notes]
+
+    @property
+    def _is_clustered(self) -> bool:
+        return 0 < self.clusters < self.tasks
 
     @property
     def _unit(self) -> str:

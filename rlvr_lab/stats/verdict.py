@@ -1,17 +1,21 @@
 """`compare_scores`: is the new model better than the base, or is the difference noise?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import compress
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.stats.clusters import Clusters, as_members
 from rlvr_lab.stats.noise import FEWEST_TASKS, Pairing, Spread, pair
 from rlvr_lab.stats.power import designs, detectable
 from rlvr_lab.stats.result import Comparison, Side, Verdict
 from rlvr_lab.stats.scores import Array, as_scores
+from rlvr_lab.stats.unscored import Table, tasks_at_stake, worst_and_best
 
 _CLAIMS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "inconclusive"}
 
@@ -20,13 +24,17 @@ def compare_scores(
     base: ArrayLike,
     new: ArrayLike,
     *,
+    clusters: Iterable[Any] | None = None,
     gain: float | None = None,
     comparisons: int = 1,
     independent: bool = False,
+    allow_unscored: bool = False,
 ) -> Comparison:
     """The verdict on two arrays of rewards, runs x tasks, with the tasks in the same order.
 
-    NaN or None is unscored. For a claim about a training method, give a row for each training seed.
+    NaN or None is unscored. If those attempts could change the verdict, it is `not_comparable`, unless you
+    `allow_unscored`. For a claim about a training method, give a row for each training seed.
+    `clusters` has a label for each task. Copies of one problem, or variants of one template, share theirs.
     `gain` asks what it would take to find a true gain of that size. `comparisons` is how many you are making
     in all: the chance that any is a false claim then stays at 5%. Runs with identical rewards count once,
     unless you know them to be `independent`.
@@ -38,10 +46,37 @@ def compare_scores(
             f"base is {len(tables[0])} runs x {tables[0].shape[1]} tasks, and new is {len(tables[1])} x "
             f"{tables[1].shape[1]}. Give both the same tasks as columns, with NaN for any that one side lacks."
         )
-    paired = ~(np.isnan(tables[0]).all(0) | np.isnan(tables[1]).all(0))
+    return compare_tables(
+        *map(Table.of, tables),
+        clusters=clusters,
+        gain=gain,
+        comparisons=comparisons,
+        independent=independent,
+        allow_unscored=allow_unscored,
+    )
+
+
+def compare_tables(
+    base: Table,
+    new: Table,
+    *,
+    clusters: Iterable[Any] | None,
+    gain: float | None,
+    comparisons: int,
+    independent: bool,
+    allow_unscored: bool,
+) -> Comparison:
+    """`compare_scores`, for sides that can tell an unscored attempt from one that was never made."""
+    members = as_members(clusters, base.rewards.shape[1])
+
+    def pairing(sides: Iterable[Array], tasks: NDArray[np.bool_]) -> tuple[Pairing, list[Array]]:
+        kept = [side[~np.isnan(side[:, tasks]).all(1)][:, tasks] for side in sides]
+        groups = Clusters.of(list(compress(members, tasks)))
+        return pair(*kept, clusters=groups, comparisons=comparisons, independent=independent), kept
+
+    paired = base.scored.any(0) & new.scored.any(0)
     asked = Comparison(
         verdict="not_comparable",
-        tasks=int(paired.sum()),
         unpaired=int((~paired).sum()),
         comparisons=int(comparisons),
         gain=None if gain is None else float(gain),
@@ -49,8 +84,7 @@ def compare_scores(
     if not paired.any():
         return replace(asked, differences={"scores": "No task was scored on both sides."})
 
-    kept = [table[~np.isnan(table[:, paired]).all(1)][:, paired] for table in tables]
-    seen = pair(*kept, comparisons=comparisons, independent=independent)
+    seen, kept = pairing((base.rewards, new.rewards), paired)
     delta, band, span = float(seen.delta), float(seen.band), float(seen.highest - seen.lowest)
     if gain is not None and gain > span:
         raise InputError(
@@ -60,11 +94,25 @@ def compare_scores(
         asked,
         verdict=_CLAIMS[int(seen.claim)] if min(seen.base.runs, seen.new.runs) > 1 else "too_few_runs",
         delta=delta,
-        base=_side(seen.base, len(kept[0]), tables[0]),
-        new=_side(seen.new, len(kept[1]), tables[1]),
-        notes=(*_about_runs(seen, kept), *_about_unscored(seen, tables)),
+        base=_side(seen.base, len(kept[0]), base),
+        new=_side(seen.new, len(kept[1]), new),
+        tasks=seen.tasks,
+        repeats=int(paired.sum()) - seen.tasks,
+        clusters=seen.clusters.count,
+        notes=(*_about_runs(seen, kept), *_about_unpaired(base, new)),
         reward_range=(float(seen.lowest), float(seen.highest)),
     )
+    at_stake = tasks_at_stake(base, new)
+    if unscored := int(base.unscored[:, at_stake].sum() + new.unscored[:, at_stake].sum()):
+        worst, best = (
+            pairing(sides, at_stake)[0] for sides in worst_and_best(base, new, *found.reward_range)
+        )
+        found = replace(found, unscored=unscored, unscored_range=(float(worst.delta), float(best.delta)))
+        if found.verdict != "too_few_runs" and _could_change(seen, worst, best):
+            if not allow_unscored:
+                return _withheld(found, base, new)
+            caution = "The unscored attempts could change this verdict. It was asked for anyway."
+            found = replace(found, notes=(*found.notes, caution))
     if np.isnan(band):
         return found
     smallest = float(detectable(seen))
@@ -89,7 +137,13 @@ def check_options(gain: float | None, comparisons: int) -> None:
         )
 
 
-def _side(side: Spread, rows: int, table: Array) -> Side:
+def _could_change(seen: Pairing, worst: Pairing, best: Pairing) -> bool:
+    # Extreme rewards widen the band as well, which can hide a difference that milder ones would show.
+    reaches_a_claim = not seen.claim and max(-worst.delta, best.delta) > seen.band
+    return bool(worst.claim != seen.claim or best.claim != seen.claim or reaches_a_claim)
+
+
+def _side(side: Spread, rows: int, table: Table) -> Side:
     variance = float(side.run_variance * side.runs) if side.runs > 1 else None
     return Side(
         mean=float(side.mean),
@@ -97,8 +151,8 @@ def _side(side: Spread, rows: int, table: Array) -> Side:
         unit="run",
         run_variance=variance,
         run_sd=None if variance is None else variance**0.5,
-        scored=int((~np.isnan(table)).sum()),
-        total=table.size,
+        scored=int(table.scored.sum()),
+        total=int((table.scored + table.unscored).sum()),
     )
 
 
@@ -114,30 +168,33 @@ def _about_runs(seen: Pairing, kept: list[Array]) -> Iterator[str]:
     if seen.tasks < FEWEST_TASKS:
         turned = " Are runs and tasks the wrong way round?" * (len(kept[0]) > 4 * FEWEST_TASKS)
         yield f"A claim takes at least {FEWEST_TASKS} tasks, not {seen.tasks}.{turned}"
+    elif seen.clusters.count < FEWEST_TASKS:
+        yield (
+            f"A claim takes at least {FEWEST_TASKS} clusters of related tasks, not {seen.clusters.count}. "
+            "Add tasks of other clusters."
+        )
     elif min(seen.base.runs, seen.new.runs) == 2:
         yield "A spread measured from only two says little, so the band is wide. A third would about halve it."
 
 
-def _about_unscored(seen: Pairing, tables: tuple[Array, Array]) -> Iterator[str]:
-    if not any(np.isnan(table).any() for table in tables):
-        return
-    base_lost, new_lost = (np.isnan(table).all(0) for table in tables)
+def _about_unpaired(base: Table, new: Table) -> Iterator[str]:
+    base_lost, new_lost = ~base.scored.any(0), ~new.scored.any(0)
     if (base_lost | new_lost).any():
         yield (
             f"Left out of both sides: {(base_lost | new_lost).sum():,} of {base_lost.size:,} tasks "
             f"({base_lost.sum():,} never scored for base, {new_lost.sum():,} never for new)."
         )
-    # Rows with nothing in them are runs that did not happen, and hide no task.
-    base, new = (table[~np.isnan(table).all(1)] for table in tables)
-    least, most = (
-        np.nan_to_num(new, nan=float(for_new)).mean() - np.nan_to_num(base, nan=float(for_base)).mean()
-        for for_new, for_base in ((seen.lowest, seen.highest), (seen.highest, seen.lowest))
+
+
+def _withheld(found: Comparison, base: Table, new: Table) -> Comparison:
+    base_lacks, new_lacks = (
+        f"{t.unscored.sum():,.0f} of {(t.scored + t.unscored).sum():,.0f}" for t in (base, new)
     )
-    if least < most:
-        scale, unit = (100, " points") if (seen.lowest, seen.highest) == (0, 1) else (1, "")
-        at_risk = seen.claim and min(least * seen.claim, most * seen.claim) <= seen.band
-        yield (
-            "Unscored attempts are left out, which is fair if they failed by chance. Had they been scored, the "
-            f"difference could lie anywhere from {scale * least:+z.3g} to {scale * most:+z.3g}{unit}"
-            + (", so the verdict rests on that." if at_risk else ".")
-        )
+    why = (
+        f"{base_lacks} base attempts and {new_lacks} new ones are unscored, and they could change the verdict. "
+        "Fix what stopped them (a run's `error` rows say, in `detail`), and evaluate again."
+    )
+    hint = "If they failed by chance, allow_unscored=True (--allow-unscored) gives a verdict on the rest."
+    return replace(
+        found, verdict="not_comparable", delta=None, differences={"unscored": why}, notes=(*found.notes, hint)
+    )

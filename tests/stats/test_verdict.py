@@ -110,16 +110,16 @@ def test_five_tasks_prove_nothing():
 def test_a_task_unscored_on_one_side_leaves_both_and_is_reported():
     base, new = draw(0.15)
     lost = np.where(np.arange(200) < 60, None, new).tolist()
-    found, rest = compare_scores(base, lost), compare_scores(base[:, 60:], new[:, 60:])
+    found, rest = compare_scores(base, lost, allow_unscored=True), compare_scores(base[:, 60:], new[:, 60:])
     assert (found.verdict, found.delta, found.low) == (
         "better",
         pytest.approx(rest.delta),
         pytest.approx(rest.low),
     )
     assert (found.tasks, found.unpaired, found.new.scored, found.new.total) == (140, 60, 700, 1000)
-    worst = 100 * (new[:, 60:].sum() / 1000 - base.mean())
-    assert f"from {worst:+.3g} to" in found.notes[1]
-    assert "the verdict rests on that" in found.notes[1]
+    worst = new[:, 60:].sum() / 1000 - base.mean()
+    assert found.unscored_range == pytest.approx((worst, worst + 0.3))
+    assert "could change this verdict" in found.notes[1]
     assert compare_scores([[1, None]] * 2, [[None, 1]] * 2).verdict == "not_comparable"
 
 

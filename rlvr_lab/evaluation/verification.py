@@ -142,6 +142,10 @@ def _against_seal(run: Run, seal: dict[str, Any]) -> tuple[list[str], list[str],
     checked = ["run.json", f"{rows:,} rows", *(f"{count:,} {what}" for what, count in files.items() if count)]
     outside = [name for name in ("checkpoints", "evaluations.jsonl") if (run.path / name).exists()]
     notes = [f"Outside the seal, and not checked: {', '.join(outside)}."] * bool(outside)
+    if run.info.get("resumed_unchecked"):
+        notes.append(
+            "It resumed with no record of what it had written, so an edit before that would not show."
+        )
     return changes(run.path, run.info, seal), checked, notes
 
 

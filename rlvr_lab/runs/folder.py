@@ -135,11 +135,12 @@ def as_run(run: Run | str | Path) -> Run:
     return load_run(run._address if isinstance(run, Run) else run)
 
 
-def read_rows(file: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each row, with the offset of its end. A last line that a kill cut short is not a row."""
+def read_rows(file: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row from the offset `start`, with the offset of its end. A last line that a kill cut short is not a row."""
     if not file.exists():
         return
     with file.open("rb") as lines:
+        lines.seek(start)
         for number, line in enumerate(lines, start=1):
             if not line.strip():
                 continue

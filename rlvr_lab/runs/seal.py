@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,16 @@ from rlvr_lab.runs.folder import TABLES, TRAJECTORIES
 
 SEAL = "seal.json"
 _NAMED = 5
+_LITTER = (
+    ".ipynb_checkpoints",
+    ".DS_Store",
+    "._*",
+    "Thumbs.db",
+    "desktop.ini",
+    ".directory",
+    "*:Zone.Identifier",
+)
+_LITTER += (".*.sw?", "*~", ".~*", "~$*", ".#*", "#*#")
 
 
 def make_seal(path: Path, info: dict[str, Any], tables: dict[str, list[str]]) -> dict[str, Any]:
@@ -59,7 +70,13 @@ def _files(path: Path) -> dict[str, str]:
     found = (
         f for folder in ("model", TRAJECTORIES) for f in sorted((path / folder).rglob("*")) if f.is_file()
     )
-    return {f.relative_to(path).as_posix(): file_digest(f) for f in found if f.name != ".DS_Store"}
+    named = {f.relative_to(path).as_posix(): f for f in found}
+    return {name: file_digest(f) for name, f in named.items() if not is_litter(name)}
+
+
+def is_litter(name: str) -> bool:
+    """Whether a path is one that Jupyter, an editor or a file manager makes merely on looking at a folder."""
+    return any(fnmatchcase(part, pattern) for part in name.split("/") for pattern in _LITTER)
 
 
 def changes(path: Path, info: dict[str, Any], sealed: dict[str, Any]) -> list[str]:
@@ -70,11 +87,12 @@ def changes(path: Path, info: dict[str, Any], sealed: dict[str, Any]) -> list[st
         if table not in dict(untouched):
             found = _row_changes(sealed["tables"].get(table, []), list(_rows(path / f"{table}.jsonl")))
             said += [f"{table}.jsonl: {change}." for change in found]
+    files = {name: mark for name, mark in sealed["files"].items() if not is_litter(name)}
     said += [
         f"{name} was {what}, so model/ does not hold the weights and settings that were sealed."
         if name.startswith("model/")
         else f"{name} was {what}."
-        for name, what in _keys(sealed["files"], _files(path))
+        for name, what in _keys(files, _files(path))
     ]
     return said
 

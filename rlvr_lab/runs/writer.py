@@ -1,5 +1,6 @@
 """Writing a run folder so that it opens, and resumes, wherever the writer is killed."""
 
+import hashlib
 import json
 import math
 import os
@@ -14,10 +15,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.runs import journal
 from rlvr_lab.runs.conditions import changed_conditions
+from rlvr_lab.runs.digests import file_digest
 from rlvr_lab.runs.folder import FORMAT, STEP_TABLES, Run, load_run, read_rows
 from rlvr_lab.runs.meter import Meter, Used, added
-from rlvr_lab.runs.seal import SEAL, make_seal, results_digest, row_digests
+from rlvr_lab.runs.seal import SEAL, is_litter, make_seal, results_digest, row_digests
 
 _LIBRARIES = ("rlvr-lab", "torch", "transformers", "trl", "peft", "accelerate", "math-verify")
 _LOCK, _DRAFT = ".lock", ".draft"
@@ -53,6 +56,7 @@ class RunWriter:
             "versions": {"python": python_version(), **{name: metadata.version(name) for name in _LIBRARIES}},
             "attestation": json.loads(_to_json(attestation)),
         }
+        self._conditions = (self.info["attestation"] or {}).get("conditions", {})
         self._adopt_existing()
 
     @property
@@ -61,9 +65,13 @@ class RunWriter:
 
     def already_finished(self) -> str:
         began = datetime.fromisoformat(self.info["created"]).astimezone()
+        stored = self.info["attestation"].get("conditions", {})
+        older = " Its scores are from another version of the verifier, which `compare` allows for." * bool(
+            changed_conditions(stored, self._conditions).keys() & {"verifier", "libraries"}
+        )
         return (
             f"{self.path} holds this run already, begun on {began:%Y-%m-%d at %H:%M} and finished, "
-            f"so it is not run again. {_AFRESH}"
+            f"so it is not run again.{older} {_AFRESH}"
         )
 
     def attest(self, **facts: Any) -> None:
@@ -73,7 +81,8 @@ class RunWriter:
 
     def _adopt_existing(self) -> None:
         if not (self.path / "run.json").exists():
-            if self.path.is_file() or any(f.name not in (_LOCK, _DRAFT) for f in self.path.glob("*")):
+            others = {file.name for file in self.path.glob("*")} - {_LOCK, _DRAFT, journal.JOURNAL}
+            if self.path.is_file() or not all(map(is_litter, others)):
                 raise InputError(f"{self.path} is not empty, and holds no run. Name another output folder.")
             return
         old = load_run(self.path).info
@@ -102,8 +111,11 @@ class RunWriter:
         for name, value in old["attestation"].items():
             if attestation.get(name, value) != value and name not in self.may_change:
                 is_named = name == "conditions"
+                # `compare` scores a finished run again if its verifier's version is out of date.
                 changed += (
-                    changed_conditions(value, attestation[name]).values()
+                    changed_conditions(
+                        value, attestation[name], versions=old["status"] != "finished"
+                    ).values()
                     if is_named
                     else [f"its {name.replace('_', ' ')} differed"]
                 )
@@ -126,6 +138,7 @@ class RunWriter:
             self._adopt_existing()  # Again, now that no one else can change it.
             if self.is_finished:
                 raise InputError(f"{self.path} holds a finished run, which is never overwritten. {_AFRESH}")
+            self._open_journal()
             self.update(status="running")
             try:
                 yield
@@ -135,6 +148,23 @@ class RunWriter:
                     self.update(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
                 raise
 
+    def _open_journal(self) -> None:
+        entries, edited = journal.reopened(self.path) if (self.path / "run.json").exists() else ([], [])
+        if entries and not (self.path / journal.JOURNAL).exists():  # The first release kept none.
+            self.info["resumed_unchecked"] = True
+        elif edited:
+            raise InputError(
+                f"{self.path} was edited after the run stopped ({edited[0]}), so it cannot resume. Undo that. {_AFRESH}"
+            )
+        self._replace(journal.JOURNAL, _lines(entries))
+
+    def _note(self, *entries: dict[str, Any]) -> None:
+        _write_durably(self.path / journal.JOURNAL, "a", _lines(entries))
+
+    def vouch(self, files: Iterable[Path]) -> None:
+        """Have files that something else wrote in the folder checked on resuming too."""
+        self._note(*(journal.file_entry(f.relative_to(self.path).as_posix(), file_digest(f)) for f in files))
+
     def _seal(self) -> None:
         """The seal is written first, so a run that says it has finished always has one."""
         self._count_overheads()
@@ -142,7 +172,9 @@ class RunWriter:
         attestation = self.info["attestation"] | {"results": results_digest(tables)}
         finished = json.loads(_to_json(self.info | {"status": "finished", "attestation": attestation}))
         self._replace(SEAL, _to_json(make_seal(self.path, finished, tables), indent=1) + "\n")
-        self.update(**finished)
+        (self.path / journal.JOURNAL).unlink()  # The seal takes over.
+        self._replace("run.json", _to_json(finished, indent=2) + "\n")
+        self.info = finished
 
     def snapshot(self) -> Run:
         return Run(self.path, json.loads(_to_json(self.info)))
@@ -150,24 +182,33 @@ class RunWriter:
     def update(self, **changes: Any) -> None:
         self.info.update(changes)
         self._count_overheads()
-        self._replace("run.json", _to_json(self.info, indent=2) + "\n")
+        text = _to_json(self.info, indent=2) + "\n"
+        self._note(journal.info_entry(json.loads(text)))
+        self._replace("run.json", text)
 
     def write(self, table: str, rows: Iterable[dict[str, Any]]) -> None:
-        self._replace(f"{table}.jsonl", _lines(rows))
+        self._replace(f"{table}.jsonl", self._noted(table, rows, appended=False))
 
     def write_file(self, name: str, text: str) -> None:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        self._note(journal.file_entry(name, hashlib.sha256(text.encode()).hexdigest()))
         self._replace(name, text)
 
     def append(self, table: str, rows: Iterable[dict[str, Any]]) -> None:
-        _write_durably(self.path / f"{table}.jsonl", "a", _lines(rows))
+        _write_durably(self.path / f"{table}.jsonl", "a", self._noted(table, rows, appended=True))
 
-    def rewind(self, step: int, tables: Iterable[str] = STEP_TABLES) -> None:
+    def _noted(self, table: str, rows: Iterable[dict[str, Any]], *, appended: bool) -> str:
+        text = _lines(rows)
+        self._note(journal.rows_entry(table, map(json.loads, text.splitlines()), appended=appended))
+        return text
+
+    def rewind(self, step: int, tables: Collection[str] = STEP_TABLES) -> None:
         """Keep the rows up to `step`. Later ones came from weights that were lost, and will be made again."""
         for table in tables:
             file = self.path / f"{table}.jsonl"
             file.touch()
             os.truncate(file, max((end for row, end in read_rows(file) if row["step"] <= step), default=0))
+        self._note(*journal.table_entries(self.path, tables))
 
     def drop_torn_lines(self) -> None:
         """Remove what a kill left of a last row, so that the next starts on a line of its own."""
@@ -175,6 +216,7 @@ class RunWriter:
             if (file := self.path / f"{table}.jsonl").exists():
                 with file.open("rb") as lines:
                     os.truncate(file, sum(len(line) for line in lines if line.endswith(b"\n")))
+        self._note(*journal.table_entries(self.path, STEP_TABLES))
 
     def _count_overheads(self) -> None:
         if overheads := added(self._earlier_overheads, self.meter.overheads):

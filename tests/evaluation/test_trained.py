@@ -148,4 +148,7 @@ def test_an_unfinished_run_from_before_sealing_resumes_and_is_sealed(tmp_path, t
     attestation = json.loads((tmp_path / "run.json").read_text())["attestation"]
     released = {name: attestation[name] for name in ("tasks", "heldout", "verifier")}
     edit_json(tmp_path / "run.json", lambda info: info.update(attestation=released))
-    assert verify(tiny_run(tmp_path, tiny_model, steps=1, verifier=paying(1)), model=tmp_path)
+    (tmp_path / ".journal").unlink()
+    found = verify(tiny_run(tmp_path, tiny_model, steps=1, verifier=paying(1)), model=tmp_path)
+    assert found
+    assert "an edit before that would not show" in str(found)

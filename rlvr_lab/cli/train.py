@@ -44,6 +44,7 @@ _OPTIONS: dict[str, tuple[type, str, str]] = {
     "keep_checkpoints": (int, "N", "how many of the newest checkpoints to keep"),
     "engine": (str, "E", "auto, or trl for stock TRL"),
     "micro_batch": (int, "N", "the most rollouts in one of stock TRL's forward passes"),
+    "processes": (int, "N", "share each batch among this many processes, with a GPU each if there are any"),
     "vllm": (str, "MODE", "draw rollouts from vLLM: colocate, server or none"),
     "report_to": (str, "NAME", "also log to tensorboard, wandb or another of TRL's trackers"),
     "max_turns": (int, "N", "for agent tasks: the most replies in an episode"),
@@ -60,6 +61,12 @@ def add_parser(subparsers: Any) -> None:
     add_agent_access(parser)
     add_examples(parser)
     parser.add_argument("--strict", action="store_true", help="exit 1 if preflight finds no signal")
+    parser.add_argument(
+        "--allow-overlap", action="store_true", help="hold out tasks that the model has trained on before"
+    )
+    parser.add_argument(
+        "--audit", action=argparse.BooleanOptionalAction, help="audit the verifier always, or never"
+    )
     add_field(parser)
     add_sandbox(parser)
     add_timeout(parser)
@@ -72,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     given = {
         name: value
-        for name in (*_OPTIONS, "examples", "sandbox", "network", "pass_env")
+        for name in (*_OPTIONS, "examples", "sandbox", "network", "pass_env", "allow_overlap", "audit")
         if (value := getattr(arguments, name)) is not None
     }
     try:

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,6 +18,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PALETTE, PURPLE, RED, SKY
 from rlvr_lab.display.widgets import as_text, png
 from rlvr_lab.runs import Run
+from rlvr_lab.runs.folder import read_rows
 
 _DRAWING_SHARE = 0.05  # Of the run's time. Drawing competes with training for the same cores.
 _LONGEST_LABEL = 24
@@ -169,6 +172,8 @@ def status_html(run: Run) -> str:
             f"{means['seconds/reward']:.1f} scoring, {means['seconds/gradient'] + means['seconds/optimiser']:.1f} "
             f"updating. {means.get('clip_fraction', 0):.0%} of tokens clipped, {means['unscored']:.0%} unscored."
         )
+        if raised := int(run.metrics["exceptions"].sum()) if "exceptions" in run.metrics else 0:
+            line += f" The reward raised an exception on {raised:,} rollouts."
         if done < steps:
             line += f" About {run.metrics['seconds'].tail(5).mean() * (steps - done) / 60:.1f} min left."
         for step, raised in zip(run.metrics["step"], run.metrics["alerts"], strict=True):
@@ -185,16 +190,26 @@ class Dashboard:
     """Pass one as `train(..., watch=Dashboard())` to redraw `plot_run` in place as the run goes."""
 
     def __init__(self) -> None:
-        self._status: DisplayHandle | None = None
-        self._picture: DisplayHandle | None = None
-        self._next_drawing = 0.0
+        self._shown: dict[str, DisplayHandle | None] = {}
+        self._due: dict[str, float] = {}
+        self._path: Path | None = None
+        self._read_to = self._step = 0
 
     def __call__(self, run: Run) -> None:
-        self._status = _show(self._status, HTML(status_html(run)))
-        start, done = time.monotonic(), len(run.metrics)
-        if done == run.config["steps"] or (done and start >= self._next_drawing):
-            self._picture = _show(self._picture, Image(png(plot_run(run))))
-            self._next_drawing = start + (time.monotonic() - start) / _DRAWING_SHARE
+        if run.path != self._path or (run.path / "metrics.jsonl").stat().st_size < self._read_to:
+            self._path, self._read_to, self._step = run.path, 0, 0
+        for row, end in read_rows(run.path / "metrics.jsonl", self._read_to):
+            self._step, self._read_to = row["step"], end
+        self._redraw("status", run, lambda: HTML(status_html(run)))
+        if self._step:
+            self._redraw("picture", run, lambda: Image(png(plot_run(run))))
+
+    def _redraw(self, part: str, run: Run, make: Callable[[], Any]) -> None:
+        """Each reads the whole run, so it is redrawn less often as the run grows."""
+        start = time.monotonic()
+        if self._step == run.config["steps"] or start >= self._due.get(part, 0):
+            self._shown[part] = _show(self._shown.get(part), make())
+            self._due[part] = start + (time.monotonic() - start) / _DRAWING_SHARE
 
 
 def _show(handle: DisplayHandle | None, content: Any) -> DisplayHandle | None:

@@ -23,7 +23,7 @@ from rlvr_lab.tasks.pools import source_name, training_pool
 from rlvr_lab.tasks.splits import question
 from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.lesson import new_folder
-from rlvr_lab.training.recipes import RECIPES
+from rlvr_lab.training.recipes import OWN_TASK_TOKENS, RECIPES
 from rlvr_lab.verifiers import MathVerifier, Verifier, as_verifier
 from rlvr_lab.verifiers.identity import identify
 
@@ -41,7 +41,8 @@ class _Size:
     dev: int
     test: int
     runs: int
-    code_tokens: int
+    own_tokens: int
+    """The token limit on any tasks but the example, whose answers are one short sum."""
 
 
 # With one update a batch nothing is clipped, and a random reward would be too easy a control.
@@ -50,7 +51,11 @@ _SIZES = {
         {"steps": 1, "prompts_per_step": 4, "max_tokens": 20, "updates_per_batch": 2}, 2, 3, 2, 20
     ),
     "laptop": _Size(
-        {"steps": 10, "prompts_per_step": 4, "max_tokens": 48, "updates_per_batch": 2}, 12, 60, 3, 128
+        {"steps": 10, "prompts_per_step": 4, "max_tokens": 48, "updates_per_batch": 2},
+        12,
+        60,
+        3,
+        OWN_TASK_TOKENS,
     ),
     "gpu": _Size({"updates_per_batch": 2, "eval_every": 0}, 100, 500, 5, 512),
 }
@@ -150,7 +155,7 @@ def set_up(
     profile = choose_profile(profile)
     size, reward = _SIZES[profile], as_verifier(verifier)
     chosen: dict[str, Any] = RECIPES[profile].settings | size.settings | {"seed": seed, "keep_checkpoints": 0}
-    chosen |= {"max_tokens": size.code_tokens} if "tests" in reward.needs else {}
+    chosen |= {} if tasks is None else {"max_tokens": size.own_tokens}
     chosen |= {name: value for name, value in settings.items() if value is not None}
     chosen["model"] = weights_source(str(chosen["model"]))
     config = TrainConfig(**chosen)

@@ -53,7 +53,7 @@ def trl_config(config: TrainConfig, policy: LocalPolicy, folder: Path) -> GRPOCo
     if args.n_gpu > 1:
         raise InputError(
             f"One process sees {args.n_gpu} GPUs, which TRL refuses. "
-            "Start with `accelerate launch`, or set CUDA_VISIBLE_DEVICES=0."
+            f"Train with {args.n_gpu} processes, or set CUDA_VISIBLE_DEVICES=0."
         )
     return args
 

@@ -1,6 +1,6 @@
 """A run on agent tasks. It differs from any other only in how rollouts are made, and in what is attested."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ from rlvr_lab.agents.conditions import agent_conditions
 from rlvr_lab.agents.dialogue import opening
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.agent_plan import NotLoaded, choose_harbor_tasks, refuse
+from rlvr_lab.evaluation.gate import gate_agent_tasks
 from rlvr_lab.evaluation.trials import trial_row
 from rlvr_lab.profiles import choose_profile
 from rlvr_lab.runs.digests import digest, tasks_digest
@@ -54,6 +55,13 @@ class EpisodePlan(Plan):
             trial_row(self.rollout_func.tasks[name], trial) | {"trajectory": trial.trajectory}
             for name, trial in zip(names, trials, strict=True)
         ]
+
+    def audit(self, wanted: bool | None, attestation: Mapping[str, Any]) -> dict[str, Any]:
+        rollout = self.rollout_func
+        tasks = [rollout.tasks[task.id] for task in self.heldout or self.tasks]
+        conditions = {**self.conditions, "suite": [[task.name, task.digest] for task in tasks]}
+        where = {"sandbox": rollout.sandbox} | {name: rollout.rules[name] for name in ("grading", "network")}
+        return gate_agent_tasks(tasks, conditions, audit=wanted, earlier=attestation, **where)
 
     def record(self) -> tuple[dict[str, Any], dict[str, Any]]:
         rules = {name: value for name, value in self.rollout_func.rules.items() if name != "concurrency"}

@@ -1,7 +1,7 @@
 """Preflight: sample a few groups, and say whether a run can learn and what it will take."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.cost import Bill, cost
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from rlvr_lab.policy.local import LocalPolicy
 
 GROUPS = 8
+MOST_GROUPS = 32
+"""Sampled before it says that there is no signal. They miss one that a tenth of groups have 3% of the time."""
+FEWEST_GROUPS = 4
 _RUNTIME_BYTES = 0.9e9  # Python with torch, transformers and TRL loaded.
 
 
@@ -28,7 +31,8 @@ class Preflight(Printed):
     groups: int
     rollouts: int
     truncated: float
-    readable: float
+    readable: float | None
+    """None if the verifier does not say what it read, as a plain function does not."""
     passed: float
     unscored: float
     mixed: float
@@ -37,7 +41,8 @@ class Preflight(Printed):
     seconds: float
     """The whole run, at the pace of its first step."""
     memory_gb: float
-    can_learn: bool
+    can_learn: bool | None
+    """None if no signal was seen, in a run too short to tell."""
     warnings: list[str]
     job: dict[str, Any] = field(default_factory=dict)
     """The run as inputs of `cost`, with the lengths and the grading time that were seen."""
@@ -51,10 +56,10 @@ class Preflight(Printed):
         return cost(**self.job | pace | inputs)
 
     def __repr__(self) -> str:
+        readable = "" if self.readable is None else f"{self.readable:.0%} hold a readable answer, "
         lines = [
             f"Preflight, from {self.groups} groups ({self.rollouts} rollouts):",
-            f"  Replies  {self.truncated:.0%} hit the token limit, {self.readable:.0%} hold a readable answer, "
-            f"{self.passed:.0%} pass.",
+            f"  Replies  {self.truncated:.0%} hit the token limit, {readable}{self.passed:.0%} pass.",
             f"  Signal   {self.mixed:.0%} of groups have mixed rewards. Only those teach.",
             f"  Batch    {self.batch}",
             f"  Cost     Roughly {duration(self.seconds)} at this pace, and {self.memory_gb:.1f} GB, on {self.engine}.",
@@ -68,23 +73,35 @@ class CannotLearn(RuntimeError):
 
 def forecast(plan: Plan, policy: "LocalPolicy", stock_reason: str | None) -> Preflight:
     config = plan.config
-    tasks = [plan.tasks[index] for index in plan.schedule()[:GROUPS]]
+    tasks = [plan.tasks[index] for index in plan.schedule()[:MOST_GROUPS]]
     fast = stock_reason is None
-    rows, job, pace = pacing.rehearse(plan, policy, tasks, fast=fast)
-    seen = describe(rows, config.group_size)
-    readable = sum(map(_is_readable, rows)) / len(rows)
+    rows, job, pace = pacing.rehearse(plan, policy, tasks[:GROUPS], fast=fast)
+    seen, is_too_short = describe(rows, config.group_size), len(tasks) < FEWEST_GROUPS
+    waiting = tasks[GROUPS:] if len(tasks) >= GROUPS else tasks * (not is_too_short)
+    while waiting and seen["uniform_groups"] == 1 and seen["unscored"] < 1:
+        afresh = replace(plan, config=replace(config, seed=(config.seed + len(rows)) % 2**32))
+        rows += afresh.sample(policy, waiting[:GROUPS], n=config.group_size)
+        seen, waiting = describe(rows, config.group_size), waiting[GROUPS:]
+    says_what_it_read = any(row["extracted"] is not None or row["status"] == "no_answer" for row in rows)
+    readable = sum(map(_is_readable, rows)) / len(rows) if says_what_it_read else None
     mixed = 1 - seen["uniform_groups"]
 
     # An episode's context holds its commands' output too.
     longest = max(row.get("context") or row["prompt_tokens"] + config.max_tokens for row in rows)
     memory = _bytes(plan.config, policy.model, longest, fast=fast)
     warnings = []
-    if not mixed:
+    is_unknown = not mixed and is_too_short and seen["unscored"] < 1 and config.learning_rate > 0
+    if is_unknown:
+        warnings.append(
+            f"No group had mixed rewards, but {len(rows)} rollouts are too few to tell whether it can learn. "
+            f"Raise steps x prompts_per_step to {MOST_GROUPS} or more."
+        )
+    elif not mixed:
         why = _why_uniform(rows, seen, readable, config.max_tokens)
         warnings.append(f"THIS SET-UP CANNOT LEARN: no sampled group had mixed rewards. {why}")
     elif seen["unscored"]:
         warnings.append(f"{seen['unscored']:.0%} of rollouts could not be scored: {_commonest_fault(rows)}")
-    if crashed := [row for row in rows if row["reward"] is not None and " raised " in row["detail"]]:
+    if crashed := [row for row in rows if row["reward"] is not None and row.get("exception")]:
         paid = crashed[0]["reward"] > min(row["reward"] for row in rows if row["reward"] is not None)
         warnings.append(
             f"The reward function raised on {len(crashed) / len(rows):.0%} of rollouts: {crashed[0]['detail']}"
@@ -95,7 +112,7 @@ def forecast(plan: Plan, policy: "LocalPolicy", stock_reason: str | None) -> Pre
     if memory > (room := _memory_of(policy.model.device)):
         warnings.append(f"This machine has {room / 1e9:.1f} GB. Set lora_rank, or choose a smaller model.")
     return Preflight(
-        groups=len(tasks),
+        groups=len(rows) // config.group_size,
         rollouts=len(rows),
         truncated=seen["truncated"],
         readable=readable,
@@ -106,7 +123,7 @@ def forecast(plan: Plan, policy: "LocalPolicy", stock_reason: str | None) -> Pre
         engine=f"stock TRL ({stock_reason})" if stock_reason else "the fast path",
         seconds=cost(**job, pace=pace).seconds,
         memory_gb=memory / 1e9,
-        can_learn=mixed > 0 and config.learning_rate > 0,
+        can_learn=None if is_unknown else mixed > 0 and config.learning_rate > 0,
         warnings=warnings,
         job=job,
         pace=asdict(pace),
@@ -121,7 +138,7 @@ def _commonest_fault(rows: list[Row]) -> str:
     return Counter(row["detail"] for row in rows if row["status"] == "error").most_common(1)[0][0]
 
 
-def _why_uniform(rows: list[Row], seen: Row, readable: float, max_tokens: int) -> str:
+def _why_uniform(rows: list[Row], seen: Row, readable: float | None, max_tokens: int) -> str:
     if seen["unscored"] > 0.5:
         return f"{seen['unscored']:.0%} could not be scored: {_commonest_fault(rows)}"
     if seen["passed"] == 1:
@@ -130,7 +147,7 @@ def _why_uniform(rows: list[Row], seen: Row, readable: float, max_tokens: int) -
         return (
             f"{seen['truncated']:.0%} were cut off at {max_tokens} tokens. Raise max_tokens, or ask for less."
         )
-    if readable < 0.25:
+    if readable is not None and readable < 0.25:
         return (
             f"Only {readable:.0%} hold an answer that the verifier can read. "
             "Ask for its format in the template, or give partial credit."

@@ -9,7 +9,13 @@ from typing import Any
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.training.plan import GENERATED_TASKS
-from rlvr_lab.training.recipes import ANSWER_TEMPLATE, REASONING_TEMPLATE, RECIPES, WORKED_EXAMPLES
+from rlvr_lab.training.recipes import (
+    ANSWER_TEMPLATE,
+    OWN_TASK_TOKENS,
+    REASONING_TEMPLATE,
+    RECIPES,
+    WORKED_EXAMPLES,
+)
 from rlvr_lab.verifiers import MathVerifier
 from rlvr_lab.verifiers.identity import grading_libraries, identify
 
@@ -49,7 +55,8 @@ def set_up(
 ) -> Lesson:
     """Whatever is None comes from the profile."""
     recipe = RECIPES[profile]
-    chosen = recipe.settings | {name: value for name, value in settings.items() if value is not None}
+    own = {"max_tokens": OWN_TASK_TOKENS} if profile == "laptop" and any(sources.values()) else {}
+    chosen = recipe.settings | own | {name: value for name, value in settings.items() if value is not None}
     chosen |= {
         "profile": profile,
         "seed": seed,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.gate import gate
 from rlvr_lab.evaluation.wording import default_wording
 from rlvr_lab.policy import Completion
 from rlvr_lab.profiles import choose_profile
@@ -19,7 +20,7 @@ from rlvr_lab.tasks.load import is_built_in, is_generated
 from rlvr_lab.tasks.pools import GENERATED_TASKS as GENERATED_TASKS
 from rlvr_lab.tasks.pools import source_name, training_pool
 from rlvr_lab.training.config import TrainConfig, check_setting_names
-from rlvr_lab.training.recipes import CODE_TASKS, CODE_TOKENS, RECIPES
+from rlvr_lab.training.recipes import CODE_TASKS, CODE_TOKENS, OWN_TASK_TOKENS, RECIPES
 from rlvr_lab.training.rollouts import Row, sample_rows, scored_rows
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.identity import describe_verifier, identify, sandboxes_of
@@ -59,6 +60,13 @@ class Plan:
             for text, ids, task in zip(texts, replies, tasks, strict=True)
         ]
         return scored_rows(completions, tasks, self.verifier)
+
+    def audit(self, wanted: bool | None, attestation: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries that `compare` needs for a verdict on the held-out tasks."""
+        shown: dict[str, Any] = {"system": self.config.system, "template": self.config.template}
+        tasks = self.heldout or self.tasks
+        conditions = {**attestation["conditions"], "suite": tasks_digest(tasks)}
+        return gate(self.verifier, tasks, conditions, audit=wanted, earlier=attestation, **shown)
 
     def schedule(self) -> list[int]:
         """The index of the task in each place of each step. Tasks are reshuffled every time they run out."""
@@ -124,9 +132,10 @@ def choose_settings(
     source = (CODE_TASKS if "tests" in reward.needs else recipe.tasks) if tasks is None else tasks
     generated = is_built_in(source)
     defaults = dict(recipe.settings)
-    # A function is longer than a sum.
-    if "tests" in reward.needs and sandboxes_of(reward) and profile != "gpu":
-        defaults["max_tokens"] = CODE_TOKENS["built in" if generated else "other"]
+    is_code = "tests" in reward.needs and sandboxes_of(reward)
+    if profile == "laptop" or (is_code and profile == "smoke"):
+        built_in = CODE_TOKENS if is_code else defaults["max_tokens"]
+        defaults["max_tokens"] = built_in if generated else OWN_TASK_TOKENS
     if not settings.keys() & {"template", "examples"}:
         defaults |= default_wording(source, reward, recipe.template)
     if profile == "gpu" and find_spec("vllm"):

@@ -2,21 +2,25 @@
 
 import math
 import sys
+from collections import deque
+from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 from rlvr_lab.runs import Run
+from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.stats import Share, share
 from rlvr_lab.training.forecast import Preflight
 
 
 def heldout_points(run: Run) -> dict[int, tuple[Share, int]]:
     """For each step that has held-out rows: the share of scored ones that pass, and how many were unscored."""
-    points = {}
-    for step in run.heldout["step"].unique():
-        status = run.heldout.loc[run.heldout["step"] == step, "status"]
-        unscored = int((status == "error").sum())
-        points[int(step)] = (share(int((status == "pass").sum()), len(status) - unscored), unscored)
-    return points
+    return {int(step): _point(list(rows["status"])) for step, rows in run.heldout.groupby("step")}  # type: ignore[call-overload]
+
+
+def _point(statuses: list[str]) -> tuple[Share, int]:
+    unscored = statuses.count("error")
+    return share(statuses.count("pass"), len(statuses) - unscored), unscored
 
 
 def summary(run: Run) -> dict[str, Any]:
@@ -29,6 +33,7 @@ def summary(run: Run) -> dict[str, Any]:
         "reward": None if math.isnan(reward) else reward,
         "engine": run.info["engine"],
         "alerts": sorted({name for raised in run.metrics["alerts"] for name in raised}),
+        "exceptions": int(run.metrics["exceptions"].sum()) if "exceptions" in run.metrics else 0,
         "heldout": [
             {"step": step, "solved": s.count, "scored": s.total, "total": s.total + unscored}
             | {"mean": s.mean if s.total else None, "low": s.low, "high": s.high}
@@ -38,31 +43,45 @@ def summary(run: Run) -> dict[str, Any]:
 
 
 class Progress:
+    """It reads only the rows that are new, so a step costs the same however long the run is."""
+
     def __init__(self) -> None:
         self.step = -1
         self.alerts: set[str] = set()
+        self._read_to: dict[str, int] = {}
+        self._seconds: deque[float] = deque(maxlen=5)
 
     def __call__(self, run: Run) -> None:
-        lines = []
-        if self.step < 0 and "preflight" in run.info:
+        lines, is_first = [], self.step < 0
+        if is_first and "preflight" in run.info:
             lines.append(str(Preflight(**run.info["preflight"])))
-        step = len(run.metrics)
-        if step > self.step >= 0:
-            row, steps = run.metrics.iloc[-1], run.config["steps"]
-            left = run.metrics["seconds"].tail(5).mean() * (steps - step)
+        self.step = max(self.step, 0)
+        for row in self._new_rows(run, "metrics"):
+            self.step = row["step"]
+            self._seconds.append(row["seconds"])
+            lines += [] if is_first else self._describe(row, run.config["steps"])
+        if statuses := [row["status"] for row in self._new_rows(run, "heldout") if row["step"] == self.step]:
+            passed, unscored = _point(statuses)
             lines.append(
-                f"step {step}/{steps}  reward {row['reward']:.2f}  uniform groups {row['uniform_groups']:.0%}  "
-                + f"unscored {row['unscored']:.0%}  " * bool(row["unscored"])
-                + f"length {row['length']:.0f}  {row['seconds']:.1f} s  ({left / 60:.1f} min left)"
+                f"held out after {self.step} steps: {passed} pass" + f", {unscored} unscored" * bool(unscored)
             )
-            lines += [
-                f"ALERT {name}: {text}" for name, text in row["alerts"].items() if name not in self.alerts
-            ]
-            self.alerts = set(row["alerts"])
-        if point := heldout_points(run).get(step):
-            lines.append(
-                f"held out after {step} steps: {point[0]} pass" + f", {point[1]} unscored" * bool(point[1])
-            )
-        self.step = step
         for line in lines:
             print(line, file=sys.stderr, flush=True)
+
+    def _new_rows(self, run: Run, table: str) -> Iterator[dict[str, Any]]:
+        for row, end in read_rows(run.path / f"{table}.jsonl", self._read_to.get(table, 0)):
+            self._read_to[table] = end
+            yield row
+
+    def _describe(self, row: dict[str, Any], steps: int) -> list[str]:
+        left = fmean(self._seconds) * (steps - self.step)
+        reward = math.nan if row["reward"] is None else row["reward"]
+        line = (
+            f"step {self.step}/{steps}  reward {reward:.2f}  uniform groups {row['uniform_groups']:.0%}  "
+            + f"unscored {row['unscored']:.0%}  " * bool(row["unscored"])
+            + f"exceptions {row.get('exceptions')}  " * bool(row.get("exceptions"))
+            + f"length {row['length']:.0f}  {row['seconds']:.1f} s  ({left / 60:.1f} min left)"
+        )
+        new = [f"ALERT {name}: {text}" for name, text in row["alerts"].items() if name not in self.alerts]
+        self.alerts = set(row["alerts"])
+        return [line, *new]

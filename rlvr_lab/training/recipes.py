@@ -9,7 +9,10 @@ from rlvr_lab.evaluation.wording import WORKED_EXAMPLES as WORKED_EXAMPLES
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REASONING_TEMPLATE = "{prompt}\nThink step by step, then give the final answer in \\boxed{}."
 CODE_TASKS = "functions"
-CODE_TOKENS = {"built in": 40, "other": 256}
+CODE_TOKENS = 40
+"""Room for one of the built-in functions."""
+OWN_TASK_TOKENS = 256
+"""The `laptop` limit on any tasks but the built-in ones, whose answers are one short sum."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from rlvr_lab.training import checkpoints
 from rlvr_lab.training.health import Thresholds, alerts
 from rlvr_lab.training.plan import Plan
 from rlvr_lab.training.rollouts import Row, describe
-from rlvr_lab.training.stopping import LastStep
+from rlvr_lab.training.stopping import LastStep, interrupts_held
 
 _FROM_TRL = {
     "loss": "loss",
@@ -93,8 +93,11 @@ class Recorder(TrainerCallback):
         self.trainer.accelerator.wait_for_everyone()  # Each process adds its own random state.
         if self.writer:
             folder = self.writer.path / "checkpoints"
-            checkpoints.mark_whole(folder, self.trainer.state.global_step)
-            self.last_step.saved()
+            updates = self.trainer.state.global_step
+            with interrupts_held():  # Or a checkpoint that is marked as whole would be written over.
+                checkpoints.mark_whole(folder, updates)
+                self.last_step.saved()
+            self.writer.vouch(folder.glob(f"checkpoint-{updates}/*.safetensors"))
             checkpoints.prune(folder, max(self.plan.config.keep_checkpoints, 1))
             self.writer.meter.charge("checkpoints")
             self.writer.update()
@@ -150,6 +153,8 @@ class Recorder(TrainerCallback):
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             rows = self.plan.sample(self.policy, self.plan.heldout)
         self.policy.model.train(training)
+        for row, task in zip(rows, self.plan.heldout, strict=True):
+            row |= {"cluster": task.meta["cluster"]} if "cluster" in task.meta else {}
         filed = _filed(self.writer, f"heldout/{step}", rows)
         self.writer.append("heldout", ({"step": step} | row for row in filed))
         self.writer.meter.charge("heldout")

@@ -42,6 +42,7 @@ def describe(rows: Sequence[Row], group_size: int) -> Row:
         **{name: fmean(rewards) for name, rewards in parts.items()},
         "passed": fmean(row["status"] == "pass" for row in scored) if scored else None,
         "unscored": 1 - len(scored) / len(rows),
+        "exceptions": sum(bool(row.get("exception")) for row in rows),
         "uniform_groups": fmean(len(set(group) - {None}) < 2 for group in groups),
         "group_rewards": groups,
         "length": fmean(row["tokens"] for row in rows),

@@ -1,8 +1,10 @@
-"""One training run, top to bottom. Under `accelerate launch` every process runs this, and the first one writes."""
+"""One training run, top to bottom. With several processes each runs this, and the first one writes."""
 
 import errno
 import logging
+import os
 import shutil
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
@@ -12,19 +14,22 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from trl import GRPOConfig
 
+from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.models import attest_model
 from rlvr_lab.evaluation.origin import card
+from rlvr_lab.evaluation.summary import not_countable
 from rlvr_lab.policy import pick_device
 from rlvr_lab.policy.allocator import reusing_memory
 from rlvr_lab.policy.local import LocalPolicy, no_progress_bars
 from rlvr_lab.printed import notice
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.digests import weights_digest
-from rlvr_lab.runs.folder import read_rows
+from rlvr_lab.runs.folder import STEP_TABLES, read_rows
 from rlvr_lab.training import checkpoints
 from rlvr_lab.training.engine import build_trainer, trl_config, why_stock
 from rlvr_lab.training.forecast import CannotLearn, Preflight, forecast
 from rlvr_lab.training.health import Thresholds
+from rlvr_lab.training.launch import process_group_options
 from rlvr_lab.training.plan import Plan
 from rlvr_lab.training.recorder import Recorder
 from rlvr_lab.verifiers.math.verifier import stop_workers
@@ -61,11 +66,13 @@ def run_training(
     writer: RunWriter,
     *,
     strict: bool,
+    audit: bool | None,
     thresholds: Thresholds | None,
     watch: Callable[[Run], None],
 ) -> Run:
     # This gives each process its own GPU. The others wait while the first measures held-out tasks, however long.
-    world = PartialState(cpu=pick_device(plan.config.device).name == "cpu", timeout=timedelta(days=1))
+    on_cpu = pick_device(plan.config.device).name == "cpu"
+    world = PartialState(cpu=on_cpu, timeout=timedelta(days=1), **process_group_options())
     policy = load_policy(plan)
     # A model's name does not say that its folder still holds the weights that this run began with.
     writer.attest(initial_weights=weights_digest(policy.model))
@@ -90,14 +97,24 @@ def run_training(
             report = Preflight(**known) if known else forecast(plan, policy, stock_reason)
             writer.meter.charge("start" if known else "preflight")
         report = broadcast_object_list([report])[0]
-        if strict and not report.can_learn:
+        if strict and report.can_learn is False:
             raise CannotLearn(report.warnings[0])
 
         if world.is_main_process:
+            # With nothing held out there is no verdict to guard.
+            audited = (
+                plan.audit(audit, writer.info["attestation"]) if plan.heldout or audit is not None else {}
+            )
+            writer.meter.charge("audit" if audited else "start")
             stack.enter_context(writer.writing())
+            writer.update(attestation=writer.info["attestation"] | audited)
+            if audited.get("audit") and not audited["audit"]["countable"]:
+                print(f"WARNING  {not_countable(audited['audit'])}", file=sys.stderr)
             engine = "trl" if stock_reason else "fast"
             machine = {"device": policy.device.name, "bfloat16": args.bf16, "processes": world.num_processes}
             machine["parameters"] = policy.model.num_parameters()
+            if rounding := os.environ.get("ONEDNN_DEFAULT_FPMATH_MODE"):
+                machine["onednn_fpmath"] = rounding
             writer.update(preflight=asdict(report), engine=engine, machine=machine)
         try:
             _train(plan, policy, args, writer, world, thresholds, watch)
@@ -114,10 +131,16 @@ def run_training(
     return load_run(writer.path)
 
 
-def _rewind(writer: RunWriter, step: int, heldout: int) -> int | None:
+def _rewind(writer: RunWriter, step: int, plan: Plan) -> int | None:
     """Drop the rows after `step`. Gives `step` back if its held-out point is whole, and drops that if not."""
     writer.rewind(step)
-    if sum(row["step"] == step for row, _ in read_rows(writer.path / "heldout.jsonl")) == heldout:
+    kept = {
+        table: sum(row["step"] == step for row, _ in read_rows(writer.path / f"{table}.jsonl"))
+        for table in STEP_TABLES
+    }
+    if step and (kept["metrics"], kept["rollouts"]) != (1, plan.config.rollouts_per_step):
+        raise InputError(f"{writer.path} has lost rows from step {step} or before. Restore it from a copy.")
+    if kept["heldout"] == len(plan.heldout):
         return step
     writer.rewind(step - 1, ["heldout"])
     return None
@@ -141,7 +164,7 @@ def _train(
     measured = None
     if main:
         checkpoints.prune(folder, max(config.keep_checkpoints, 1))
-        measured = _rewind(writer, done, len(plan.heldout))
+        measured = _rewind(writer, done, plan)
         writer.write("tasks", map(asdict, plan.tasks))
         if done:
             notice(f"Resuming after step {done} of {config.steps}.")
@@ -162,6 +185,7 @@ def _train(
             checkpoints.save_model(
                 trainer.model, policy.tokenizer, writer.path / "model", card(writer.snapshot(), plan.tasks)
             )
+            writer.vouch((writer.path / "model").iterdir())
     elif main:
         policy = LocalPolicy(writer.path / "model", device="cpu")
     if main:

@@ -125,6 +125,9 @@ def test_tied_weights_are_not_called_missing_and_others_are(tmp_path, tiny_model
     assert not any("missing" in line for line in said)
     [file] = tmp_path.glob("run/checkpoints/*/model.safetensors")
     save_file({name: each for name, each in load_file(file).items() if name != "model.norm.weight"}, file)
+    with pytest.raises(InputError, match=r"edited after the run stopped \(checkpoints/checkpoint-2/model"):
+        tiny_run(tmp_path / "run", tied)
+    (tmp_path / "run" / ".journal").unlink()
     tiny_run(tmp_path / "run", tied)
     assert [line for line in said if "missing" in line] == [
         "There were missing keys in the checkpoint model loaded: ['model.norm.weight']."

@@ -1,3 +1,6 @@
+import itertools
+import re
+
 import pytest
 
 from rlvr_lab import CannotLearn, Score, preflight
@@ -67,3 +70,17 @@ def test_strict_stops_before_anything_is_written_and_otherwise_the_run_goes_on(t
     capsys.readouterr()
     assert tiny_run(tmp_path / "run", tiny_model, verifier="math", watch=None).status == "finished"
     assert "CANNOT LEARN" in capsys.readouterr().err
+
+
+def test_one_group_is_too_few_to_tell_and_a_function_claims_no_reading(tiny_model):
+    report = report_on(tiny_model, verifier=lambda completion: 0, steps=1, prompts_per_step=1)
+    assert (report.can_learn, report.readable) == (None, None)
+    assert "4 rollouts are too few to tell" in str(report)
+    assert not re.search("CANNOT LEARN|readable", str(report))
+
+
+@pytest.mark.parametrize(("lucky", "can_learn", "groups"), [(80, True, 24), (128, False, 32)])
+def test_a_rare_signal_is_looked_for_before_it_is_denied(tiny_model, lucky, can_learn, groups):
+    calls = itertools.count()
+    report = report_on(tiny_model, verifier=lambda completion: next(calls) == lucky, steps=50, max_tokens=2)
+    assert (report.can_learn, report.groups) == (can_learn, groups)

@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlvr_lab import load_run
+from rlvr_lab import InputError, load_run
+from rlvr_lab.training.launch import in_processes
 from rlvr_lab.training.loss import group_advantages
 from tests.servers import only_loopback
 
@@ -88,6 +90,43 @@ def test_two_processes_write_one_consistent_folder(out):
     ] * 9
     expected = group_advantages(torch.tensor(run.rollouts["reward"].to_numpy()).view(9, 4), scale=True)
     assert list(run.rollouts["advantage"]) == pytest.approx(expected.flatten().tolist(), abs=1e-3)
+
+
+OWN_LAUNCH = """
+import os, sys, psutil
+from tests.training.tiny_runs import tiny_run
+
+def listeners(run):
+    family = [parent := psutil.Process(os.getppid()), *parent.children()]
+    found = {link.laddr.ip for each in family for link in each.net_connections() if link.status == "LISTEN"}
+    print("listening", *sorted(found), flush=True)
+
+options = {"prompts_per_step": 3, "updates_per_batch": 2, "trl_options": {"optim": "sgd"}, "learning_rate": 0.1}
+tiny_run(sys.argv[1], sys.argv[2], processes=2, watch=listeners, **options)
+"""
+
+
+def test_our_own_launch_listens_on_loopback_alone_and_trains_the_same(out, tiny_model):
+    command = [*only_loopback(), sys.executable, "-c", OWN_LAUNCH, out / "own", tiny_model]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert {line for line in done.stdout.splitlines() if line.startswith("listening")} == {
+        "listening 127.0.0.1"
+    }
+    assert load_run(out / "own").rollouts.equals(load_run(out / "whole").rollouts)
+
+
+def test_the_first_process_to_fail_ends_the_others_and_its_error_is_raised():
+    def job():
+        if os.environ["RANK"] == "1":
+            raise InputError("Too few.")
+        time.sleep(600)
+
+    with pytest.raises(InputError, match="Too few"):
+        in_processes(2, job)
 
 
 def test_the_command_reports_once(out):

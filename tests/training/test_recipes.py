@@ -37,6 +37,16 @@ def test_a_users_tasks_get_an_instruction_only_for_the_math_verifier(verifier, s
     assert (plan.config.template, plan.config.examples, plan.heldout) == (template, (), [])
 
 
+@pytest.mark.parametrize(
+    ("tasks", "limit"), [(None, 32), ("arithmetic", 32), ([Task("a", "Why?", "1")], 256)]
+)
+def test_only_the_built_in_tasks_get_the_short_limit(tasks, limit):
+    assert (
+        make_plan(profile="laptop", tasks=tasks, verifier=None, settings={}, **NOTHING).config.max_tokens
+        == limit
+    )
+
+
 @pytest.mark.full
 def test_lesson_06_runs_its_gpu_path_with_the_small_model(tmp_path, datasets):
     files = {"TRAIN_TASKS": "gsm8k/train", "TEST_TASKS": "gsm8k/test", "UNSEEN_TASKS": "math500/test"}

@@ -132,6 +132,33 @@ def test_a_finished_run_and_a_folder_of_other_files_are_never_overwritten(tmp_pa
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
 
 
+def test_tasks_that_an_earlier_run_trained_on_are_not_held_out(tmp_path, tiny_model):
+    first = tiny_run(tmp_path / "first", tiny_model, steps=1, prompts_per_step=6, group_size=2)
+    second = {"tasks": [{"prompt": "Why?"}], "heldout": TASKS, "steps": 1}
+    with pytest.raises(InputError, match="6 of these 6 tasks overlap the model's training tasks"):
+        tiny_run(tmp_path / "second", first.model, **second)
+    assert tiny_run(tmp_path / "second", first.model, allow_overlap=True, **second).info["overlap"] == 6
+
+
+def test_progress_reads_each_row_once(tmp_path, tiny_model, monkeypatch, capsys):
+    from rlvr_lab.runs import folder
+    from rlvr_lab.training import progress
+
+    read, read_rows = [], folder.read_rows
+
+    def counted(*arguments):
+        for pair in read_rows(*arguments):
+            read.append(pair)
+            yield pair
+
+    for module in (progress, folder):
+        monkeypatch.setattr(module, "read_rows", counted)
+    tiny_run(tmp_path, tiny_model, watch=None, heldout=[{"prompt": "Say 1."}], eval_every=1)
+    assert len(read) == 3 + 4
+    said = capsys.readouterr().err
+    assert (said.count("held out after"), said.count("/3  reward")) == (4, 3)
+
+
 def test_a_run_is_not_taken_for_one_on_other_weights_of_the_same_name(tmp_path, tiny_model):
     model = tmp_path / "latest"
     model.symlink_to(tiny_model)

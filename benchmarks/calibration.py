@@ -1,6 +1,6 @@
 """How often the verdict is wrong, by seeded simulation. Exits 1 if a cell claims a false difference over 6%.
 
-The whole grid takes about ten minutes on one core. A cell's figures do not depend on which others are run.
+The whole grid takes about fifteen minutes on one core. A cell's figures do not depend on which others are run.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from scipy import stats
 
 from rlvr_lab import compare_scores
 from rlvr_lab.stats import estimate
+from rlvr_lab.stats.noise import pair
 from rlvr_lab.stats.power import detectable
 from rlvr_lab.stats.simulation import World, t_test_claims
 
@@ -28,8 +29,17 @@ WORLDS: dict[str, dict[str, Any]] = {
     "small_shift": {"shift": (0.15, 0.15)},
     "large_shift": {"shift": (0.6, 0.6)},
 }
-ONE_SIDED = (0.3, 0.6, 1.2)
-PARTS = ("grid", "unequal", "many", "estimate", "one_sided", "speed")
+RELATED: dict[str, tuple[int, dict[str, Any]]] = {  # With the number of tasks.
+    "30 problems x 32 copies": (960, {"sizes": (32,)}),
+    "30 problems, 1 to 40 copies": (288, {"sizes": (40, 4, 2, 1, 1)}),
+    "6 templates x 25": (150, {"sizes": (25,), "kinship": 0.8}),
+    "20 templates x 10": (200, {"sizes": (10,), "kinship": 0.8}),
+    "20 templates x 10, shifting": (200, {"sizes": (10,), "kinship": 0.8, "shift": (0.3, 0.3)}),
+    "20 templates of 1 to 40": (240, {"sizes": (40, 12, 5, 2, 1), "kinship": 0.8}),
+}
+ONE_SIDED = ((0.3, 100), (0.6, 100), (1.2, 100), (1.2, 500))
+"""The shift, and the number of tasks."""
+PARTS = ("grid", "related", "unequal", "many", "estimate", "one_sided", "speed")
 Row = dict[str, Any]
 
 
@@ -43,6 +53,12 @@ def false_claims(world: World, tasks: int, runs: tuple[int, int], times: int) ->
     return {"false_claims": ours, "t_test_false_claims": theirs}
 
 
+def unclustered_false_claims(world: World, tasks: int, runs: tuple[int, int], times: int) -> Row:
+    """What taking every task as independent would give."""
+    sides = world.draw(np.random.default_rng(seed_of(tasks, runs)), tasks=tasks, runs=runs, times=times)
+    return {"unclustered": (pair(*sides).claim != 0).mean()}
+
+
 def power(world: World, tasks: int, runs: tuple[int, int], times: int) -> Row:
     """Take the median `detectable` of pilots with no difference, make that gain true, and count the finds."""
     seed = seed_of("power", world, tasks, runs)
@@ -53,7 +69,7 @@ def power(world: World, tasks: int, runs: tuple[int, int], times: int) -> Row:
         return {"detectable": None, "power": None}
     trials = world.trials(times, tasks=tasks, runs=runs, gain=gain, seed=seed + 1)
     found = {"detectable": gain, "power": np.concatenate([seen.claim == 1 for seen in trials]).mean()}
-    if any(world.shift) or min(runs) < 5:
+    if any(world.shift) or min(runs) < 5 or max(world.sizes) > 1:
         return found
     textbook, true = t_test_detectable(world, tasks, runs)
     return found | {"over_t_test": gain / true, "over_textbook": gain / textbook}
@@ -76,14 +92,20 @@ def cells(part: str, asked: argparse.Namespace) -> Iterator[Row]:
             design = (World(accuracy, **WORLDS[name]), tasks, (runs, runs), times)
             cell = {"world": name, "tasks": tasks, "runs": runs, "accuracy": accuracy}
             yield cell | false_claims(*design) | power(*design)
+    if part == "related":
+        for (name, (tasks, how)), runs, accuracy in product(RELATED.items(), asked.runs, asked.accuracy):
+            design = (World(accuracy, task_by_task=1, **how), tasks, (runs, runs))
+            cell = {"world": name, "tasks": tasks, "runs": runs, "accuracy": accuracy}
+            cell |= false_claims(*design, times) | unclustered_false_claims(*design, max(times // 25, 1))
+            yield cell | power(*design, max(times // 10, 1))
     if part == "unequal":
         for name, runs, accuracy in product(asked.worlds, [(2, 3), (2, 10), (10, 3)], asked.accuracy):
             cell = {"world": name, "tasks": 100, "runs": runs, "accuracy": accuracy}
             yield cell | false_claims(World(accuracy, **WORLDS[name]), 100, runs, times)
     if part == "one_sided":
-        for shift, runs, accuracy in product(ONE_SIDED, asked.runs, asked.accuracy):
-            cell = {"world": f"shift {shift} at {accuracy:.0%}", "tasks": 100, "runs": runs}
-            yield cell | false_claims(World(accuracy, shift=(0, shift)), 100, (runs, runs), times)
+        for (shift, tasks), runs, accuracy in product(ONE_SIDED, asked.runs, asked.accuracy):
+            cell = {"world": f"shift {shift} at {accuracy:.0%}", "tasks": tasks, "runs": runs}
+            yield cell | false_claims(World(accuracy, shift=(0, shift)), tasks, (runs, runs), times)
     if part == "many":
         for name, runs in product(asked.worlds, (3, 5)):
             cell, world = {"world": name, "tasks": 60, "runs": runs}, World(0.5, **WORLDS[name])
@@ -128,8 +150,7 @@ def main() -> int:
     asked = parser.parse_args()
 
     rows = [{"part": part} | cell for part in asked.parts for cell in cells(part, asked)]
-    # `one_sided` is there to show where the method stops holding.
-    passed = all(row.get("false_claims", 0) <= 0.06 for row in rows if row["part"] != "one_sided")
+    passed = all(row.get("false_claims", 0) <= 0.06 for row in rows)
     print(json.dumps({"passed": passed, "cells": rows}) if asked.json else summary(rows))
     return 0 if passed else 1
 

@@ -21,8 +21,6 @@ FEWEST_TASKS = 6
 """With fewer, a tossed coin favours the same side on every task more than 5% of the time."""
 LEAST_UNSHARED = 2 / 3
 """Sides that share random numbers share luck, which pairing cancels. Trusting that any further hides shifts."""
-HARMLESS_SKEW, MOST_SKEW, PER_SKEW = 0.15, 1.0, 0.6
-"""Set by the `one_sided` part of benchmarks/calibration.py."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,6 @@ class Spread:
     @property
     def mean(self) -> Array:
         return self.task_means.mean(-1)
-
-    @property
-    def shift_variance(self) -> Array:
-        return np.maximum(self.run_variance - self.luck_variance, 0)
 
 
 def spread(scores: Array, *, independent: bool = False) -> Spread:
@@ -97,22 +91,31 @@ def half_width(
     return np.sqrt(critical * task_variance + np.maximum(between_runs - critical * luck, 0))
 
 
-def skew_allowance(
-    places: tuple[Array, Array], shifts: tuple[Array, Array], task_variance: Array, direction: Array | int
+def skew_term(
+    places: tuple[Array, Array],
+    variances: tuple[Array, Array],
+    runs: tuple[Array, Array],
+    tasks: int,
+    alpha: float,
 ) -> Array:
-    """What to multiply the band by. `places` are the sides' means from 0 to 1, and the variances are in that unit.
+    """What skewed run means add to the squared half-width. `places` are the sides' means, from 0 to 1.
 
-    Near either end, shifted runs have a long tail towards the middle. A few runs usually miss that tail, and
-    then look both more extreme and steadier than they are. So a difference in that direction needs more room.
+    Shifted runs vary less towards either end, and have a long tail towards the middle. A few runs often miss
+    that tail, and then look both more extreme and steadier than they are. So the outer side is allowed more
+    variance, as it would have at the other's mean. The constants are fitted, and the calibration tests them.
     """
-    tiny = 1e-12
-    # The third cumulant of a mean of runs whose log-odds are normal, to first order.
-    base, new = (
-        3 * shift**2 * (1 - 2 * place) / np.maximum(place * (1 - place), tiny)
-        for place, shift in zip(places, shifts, strict=True)
-    )
-    skew = direction * (base - new) / np.maximum(task_variance + shifts[0] + shifts[1], tiny) ** 1.5
-    return 1 + PER_SKEW * (np.clip(skew, HARMLESS_SKEW, MOST_SKEW) - HARMLESS_SKEW)
+    tiny = 1e-30
+    coins = [np.maximum(place * (1 - place), tiny) for place in places]
+    outwards = np.abs(1 - 2 * np.clip(0.5, np.minimum(*places), np.maximum(*places)))  # Of the inner side.
+    many = max(1 - 30 / tasks, 0)  # On few tasks, luck leaves the band wide enough.
+    total = np.zeros(())
+    for coin, other, variance, count in zip(coins, coins[::-1], variances, runs, strict=True):
+        growth = np.maximum(other / coin - 1, 0)
+        share = variance / np.maximum(variances[0] + variances[1], tiny)  # Tails on both sides would cancel.
+        mild = many * np.minimum(2 * growth, 0.25) * np.maximum(2 * share - 1, 0)
+        steep = 9 * (many * outwards * np.clip(growth - 0.2, 0, 2) * share) ** 2
+        total = total + (mild + steep) * t_squared(np.maximum(count, 3), alpha) * variance
+    return total
 
 
 def unseen_share(trials: ArrayLike, alpha: float) -> Array:
@@ -141,6 +144,10 @@ class Pairing:
     def delta(self) -> Array:
         return self.new.mean - self.base.mean
 
+    def place(self, mean: Array) -> Array:
+        """Where a mean lies between the lowest reward, at 0, and the highest, at 1."""
+        return (mean - self.lowest) / (self.highest - self.lowest)
+
     @property
     def task_variance(self) -> Array:
         """Of `delta`, as a paired t-test over the clusters sees it."""
@@ -150,20 +157,18 @@ class Pairing:
     def band(self) -> Array:
         """The half-width of the interval around `delta`. NaN with too few runs or clusters."""
         base, new = self.base, self.new
-        between = runs_term((base.run_variance, new.run_variance), (base.runs, new.runs), self.alpha)
+        variances, counts = (base.run_variance, new.run_variance), (base.runs, new.runs)
+        between = runs_term(variances, counts, self.alpha)
         luck = base.luck_variance + new.luck_variance
         band = half_width(self.task_variance, between, luck, self.clusters.worth, self.alpha)
-        span = self.highest - self.lowest
-        band = band * skew_allowance(
-            ((base.mean - self.lowest) / span, (new.mean - self.lowest) / span),
-            (base.shift_variance / span**2, new.shift_variance / span**2),
-            self.task_variance / span**2,
-            np.sign(self.delta),
-        )
         # Rewards that never vary do not prove that they cannot: other attempts, or other tasks, might.
         runs = np.minimum(base.runs, new.runs)
         band = np.maximum(band, self.step * unseen_share(self.tasks * runs, self.alpha))
         band = np.maximum(band, np.abs(self.delta) * unseen_share(self.clusters.count, self.alpha))
+        skew = skew_term(
+            (self.place(base.mean), self.place(new.mean)), variances, counts, self.tasks, self.alpha
+        )
+        band = np.sqrt(band**2 + skew)
         return np.where((runs > 1) & (self.clusters.count >= FEWEST_TASKS), band, np.nan)
 
     @property

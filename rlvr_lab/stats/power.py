@@ -14,7 +14,7 @@ from rlvr_lab.stats.noise import (
     Pairing,
     half_width,
     runs_term,
-    skew_allowance,
+    skew_term,
     unseen_share,
 )
 from rlvr_lab.stats.scores import Array
@@ -50,7 +50,6 @@ def power_curve(
     wobble = [chdtri(df, draw) / df for df, draw in zip(freedom, _DRAWS.T, strict=True)]
     attempt, shifts, task_by_task, difficulty = _components(seen)
     start, room = seen.base.mean, np.maximum(seen.highest - seen.base.mean, np.finfo(float).eps)
-    span = column(seen.highest - seen.lowest)
 
     def power(gain: Array | float) -> Array:
         # Noise is greatest in the middle of the range, so a gain changes it.
@@ -64,10 +63,9 @@ def power_curve(
         run_variances = ((luck[0] + shift[0]) * wobble[0], (luck[1] + shift[1]) * wobble[1])
         between = runs_term(run_variances, counts, seen.alpha)
         band = half_width(over_tasks * wobble[2], between, luck[0] + luck[1], clusters, seen.alpha)
-        places = column(start - seen.lowest) / span, column(start + gain - seen.lowest) / span
-        excess = [np.maximum(v - its, 0) / span**2 for v, its in zip(run_variances, luck, strict=True)]
-        band = band * skew_allowance(places, (excess[0], excess[1]), over_tasks * wobble[2] / span**2, 1)
         band = np.maximum(band, column(seen.step) * unseen_share(size * np.minimum(*counts), seen.alpha))
+        places = column(seen.place(start)), column(seen.place(start + gain))
+        band = np.sqrt(band**2 + skew_term(places, run_variances, counts, size, seen.alpha))
         error = np.maximum(np.sqrt(over_tasks + shift[0] + shift[1]), 1e-9 * band)
         return ndtr((column(gain) - band) / error).mean(-1)
 
@@ -95,7 +93,7 @@ def _components(seen: Pairing) -> tuple[Array, tuple[Array, Array], Array, Array
     )  # The tasks' spread holds all luck.
     attempt = np.where(both > 0, attempt, 1)  # At 0% and 100%, assume the most.
 
-    excess = base.shift_variance, new.shift_variance
+    excess = [np.maximum(side.run_variance - side.luck_variance, 0) for side in (base, new)]
     total = np.maximum(base.run_variance + new.run_variance - luck, 0)
     freedom = np.maximum(base.runs + new.runs - 2, 1)
     total *= freedom / chdtri(freedom, 0.5)  # A variance from few runs is too small more often than not.

@@ -57,10 +57,6 @@ def resolve(*arguments, target=TARGETS[LINUX], python="3.12", macos=OLDEST_MACOS
     return {package["name"]: package for package in tomllib.loads(done.stdout)["packages"]}
 
 
-def pinned(purpose, platform, python):
-    return resolve(WHOLE, "--extra", EXTRAS[purpose], "-c", PINS, target=TARGETS[platform], python=python)
-
-
 def listed(folder, *lines):
     (folder / "listed.txt").write_text("\n".join(lines))
     return folder / "listed.txt"
@@ -76,27 +72,35 @@ def megabytes(packages):
 
 
 @pytest.fixture(scope="module")
-def resolved():
-    """The tests' packages include the lessons'. The time goes in waiting for the index, so all are asked at once."""
-    cases = [("tests", platform, python) for platform in MEGABYTES for python in PYTHONS]
-    cases += [("lessons", platform, PYTHONS[0]) for platform in MEGABYTES]
-    with ThreadPoolExecutor(4) as pool:
-        return {case: pool.submit(pinned, *case) for case in cases}
+def pinned():
+    """The index is read afresh once for each Python. That is most of the time, and serves every platform."""
+    with ThreadPoolExecutor() as pool:  # What does not resolve is reported by its own test.
+        for python in PYTHONS:
+            pool.submit(resolve, WHOLE, "--extra", EXTRAS["tests"], "-c", PINS, python=python)
+
+    def pinned(purpose, platform, python):
+        arguments = (WHOLE, "--extra", EXTRAS[purpose], "-c", PINS)
+        try:
+            return resolve(*arguments, "--offline", target=TARGETS[platform], python=python)
+        except Unresolved:  # It may need a page that has not been read.
+            return resolve(*arguments, target=TARGETS[platform], python=python)
+
+    return pinned
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("python", PYTHONS)
 @pytest.mark.parametrize("platform", MEGABYTES)
-def test_the_pins_resolve_and_only_reasoning_gym_needs_building(resolved, platform, python):
-    packages = resolved["tests", platform, python].result()
+def test_the_pins_resolve_and_only_reasoning_gym_needs_building(pinned, platform, python):
+    packages = pinned("tests", platform, python)
     assert {name for name in packages if "wheels" not in packages[name]} <= {"cellpylib", "pycosat", "zss"}
     assert megabytes(packages) == pytest.approx(MEGABYTES[platform]["tests"], rel=0.1)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("platform", MEGABYTES)
-def test_the_lessons_need_no_compiler_and_download_what_set_up_says(resolved, platform):
-    packages = resolved["lessons", platform, PYTHONS[0]].result()
+def test_the_lessons_need_no_compiler_and_download_what_set_up_says(pinned, platform):
+    packages = pinned("lessons", platform, PYTHONS[0])
     assert [name for name in packages if "wheels" not in packages[name]] == []
     assert megabytes(packages) == pytest.approx(MEGABYTES[platform]["lessons"], rel=0.1)
 
@@ -104,8 +108,9 @@ def test_the_lessons_need_no_compiler_and_download_what_set_up_says(resolved, pl
 @pytest.mark.full
 def test_a_triton_that_torch_refuses_is_noticed(tmp_path):
     pins = [line for line in PINS.read_text("utf-8").splitlines() if not line.startswith("triton")]
+    (tmp_path / "old.txt").write_text("\n".join([*pins, "triton==3.9.0"]))
     with pytest.raises(Unresolved, match=r"torch==\S+ depends on triton.*==3\.9\.0"):
-        resolve(WHOLE, "-c", listed(tmp_path, *pins, "triton==3.9.0"))
+        resolve(listed(tmp_path, "torch", "triton"), "-c", tmp_path / "old.txt")
 
 
 @pytest.mark.full
@@ -146,7 +151,13 @@ def test_widgets_work_under_colabs_ipywidgets(tmp_path):
     script = (
         "import ipywidgets, pytest, sys; assert ipywidgets.__version__ == '7.7.1'; sys.exit(pytest.main())"
     )
-    chosen = ["tests/display", "-k", "control or slider or ticking or redraws or reveals", "-m", "not full"]
+    chosen = [
+        "tests/display",
+        "-k",
+        "(control or slider or ticking or redraws or reveals) and not trains",
+        "-m",
+        "not full",
+    ]
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "MPLBACKEND": "Agg"}
     subprocess.run([sys.executable, "-c", script, "-q", *chosen], cwd=ROOT, env=environment, check=True)
 

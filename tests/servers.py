@@ -34,6 +34,10 @@ def chat_reply(content, finish="stop", **message):
     return Raw(200, {"choices": [choice], "usage": usage})
 
 
+def answered_by(model, content="fine"):
+    return Raw(200, chat_reply(content).body | {"model": model})
+
+
 def refusal(status, message, **headers):
     return Raw(status, {"error": {"message": message}}, {k.replace("_", "-"): v for k, v in headers.items()})
 
@@ -42,14 +46,14 @@ class StandIn:
     """`with StandIn(reply) as server`: serves the model "stand-in" at `server.url`.
 
     `reply(body)` returns the text, or a Raw. `server.requests` holds the bodies that it was given. The policy's
-    own probes are answered apart, unless `probes=True`.
+    own probes are answered apart, unless `probes=True`. With `any_name` it ignores the model's name.
     """
 
     model = "stand-in"
 
-    def __init__(self, reply=lambda body: f"seed {body['seed']}", *, key=None, probes=False):
-        self.reply, self.key, self.probes = reply, key, probes
-        self.requests, self.seen = [], []
+    def __init__(self, reply=lambda body: f"seed {body['seed']}", *, key=None, probes=False, any_name=False):
+        self.reply, self.key, self.probes, self.any_name = reply, key, probes, any_name
+        self.requests, self.seen, self.headers = [], [], []
 
     def __enter__(self):
         self._server = _Server(("127.0.0.1", 0), _Handler)
@@ -64,14 +68,15 @@ class StandIn:
 
     def _answer(self, path, headers, body):
         self.seen.append((path, headers["Authorization"]))
+        self.headers.append({name.lower(): value for name, value in headers.items()})
         route = path.partition("?")[0]
         if self.key and headers["Authorization"] != f"Bearer {self.key}":
-            return refusal(401, f"Incorrect key: {headers['Authorization'][:-2]}**")
+            return refusal(401, f"Incorrect key: {(headers['Authorization'] or '')[:-2]}**")
         if route == "/v1/models":
             return Raw(200, {"data": [{"id": self.model}]})
         if route not in ("/v1/chat/completions", "/v1/completions"):
             return Raw(404, {"detail": "Not Found"})
-        if body["model"] != self.model:
+        if body["model"] != self.model and not self.any_name:
             return refusal(404, f"The model `{body['model']}` does not exist.")
         if body.get("messages") == PROBE and not self.probes:
             return chat_reply(f"seed {body['seed']}")

@@ -1,6 +1,5 @@
 """Asking a policy for one reply, and telling whose fault it is when none comes."""
 
-import re
 import threading
 from contextlib import nullcontext
 from time import perf_counter
@@ -8,18 +7,20 @@ from time import perf_counter
 from rlvr_lab.agents.episode import Episode
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion, Policy, ServerPolicy
+from rlvr_lab.policy.dialects import OVERFLOW
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.tasks import Message
 
-_OVERFLOW = re.compile(
-    r"context.(length|size|window)|(prompt|input) is too long|maximum model length|past the model's", re.I
-)
 _ONE_AT_A_TIME = threading.Lock()
 """A model in this process is not safe to call from two threads."""
 
 
 class NoReply(RuntimeError):
     """The policy failed, and not through anything that the agent did."""
+
+    def __init__(self, why: str, *, retry: bool = False) -> None:
+        super().__init__(why)
+        self.retry = retry
 
 
 def ask(
@@ -40,14 +41,14 @@ def ask(
                 [list(messages)], max_tokens=max_tokens, temperature=temperature, seed=seed
             )
         except InputError as error:
-            if not _OVERFLOW.search(str(error)):
+            if not OVERFLOW.search(str(error)):
                 raise
             reply = Completion("", 0, False, error=str(error))
         finally:
             episode.seconds["model"] += perf_counter() - began
     if reply.error is None:
         return reply
-    if episode.turns and _OVERFLOW.search(reply.error) and not reply.unavailable:
+    if episode.turns and OVERFLOW.search(reply.error) and not reply.unavailable:
         episode.stop = "context"
         return None
-    raise NoReply(f"The model gave no reply. {reply.error}")
+    raise NoReply(f"The model gave no reply. {reply.error}", retry=reply.retry)

@@ -8,6 +8,7 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from rlvr_lab import __version__
 from rlvr_lab.cli import audit, compare, cost, doctor, eval, grade, kernel, lab, run, sweep, train, verify
 from rlvr_lab.errors import InputError
 from rlvr_lab.installation import WHOLE_INSTALL, is_grading_install, missing_from_grading
+from rlvr_lab.printed import escaping_output, printable
 
 COMMANDS = (lab, run, doctor, grade, train, eval, compare, verify, audit, kernel, sweep, cost)
 # Refused by name, since a trainer's environment may hold versions of torch and TRL that import and then misbehave.
@@ -39,21 +41,28 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _print_traceback(kind: type[BaseException], error: BaseException, _: object) -> None:
+    sys.stderr.write(printable("".join(traceback.format_exception(error))))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 a check did not hold, 2 bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path or message may not fit the locale.
+    if argv is None:  # We are the program, and a traceback may quote a completion.
+        sys.excepthook = _print_traceback
     try:
         arguments = make_parser().parse_args(argv)
         if arguments.subcommand in _NOT_FOR_GRADING and is_grading_install():
             raise InputError(f"`{arguments.subcommand}` is not part of the grading install. {WHOLE_INSTALL}")
-        status: int = arguments.run(arguments)
+        with escaping_output():
+            status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
         return 141
     except (InputError, OSError) as error:
-        print("rlvr-lab:", *str(error).splitlines(), file=sys.stderr)
+        print("rlvr-lab:", *map(printable, str(error).splitlines()), file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:
         if not (error.name and is_grading_install()):

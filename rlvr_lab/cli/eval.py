@@ -9,6 +9,7 @@ import rlvr_lab
 from rlvr_lab.cli.common import (
     SAMPLING,
     SOURCES,
+    VERIFIERS,
     add_agent_access,
     add_examples,
     add_field,
@@ -23,13 +24,17 @@ from rlvr_lab.cli.common import (
 # Each is the argument of `evaluate` with the same name.
 _OPTIONS: dict[str, tuple[type, str, str]] = {
     "model": (str, "M", "a hub id, a model or LoRA folder, a training run, or a name on the server"),
-    "endpoint": (str, "URL", "an OpenAI-compatible server; its key comes from OPENAI_API_KEY"),
+    "endpoint": (str, "URL", "an OpenAI-compatible server"),
+    "api_key_env": (str, "NAME", "the variable that holds its key (OPENAI_API_KEY goes only to OpenAI)"),
+    "answers_as": (str, "NAME", "another name under which the server may answer for the model"),
+    "request_timeout": (float, "SECONDS", "for a request (default: 600, or a tenth of --max-tokens if more)"),
     **SAMPLING,
+    "verifier": (str, "V", f"{VERIFIERS} (default: as in the model's training, or math)"),
     "runs": (int, "N", "independent attempts at each task (default: 5, or 1 at temperature 0)"),
     "limit": (int, "K", "only the first K tasks"),
     "holdout": (float, "FRACTION", "only the tasks that `train --holdout` keeps out"),
     "temperature": (float, "T", "of sampling (default: 1)"),
-    "max_tokens": (int, "N", "the longest reply (default: 256)"),
+    "max_tokens": (int, "N", "the longest completion (default: as in the model's training, or 256)"),
     "seed": (int, "S", "the seed of sampling"),
     "concurrency": (int, "N", "the most requests to the server, or agent trials (default: 4), at once"),
     "baseline": (str, "DIR", "also score the base model, under the same conditions, into this folder"),
@@ -62,6 +67,11 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the run folder")
     add_options(parser, _OPTIONS)
     parser.add_argument("--allow-overlap", action="store_true", help="score tasks that the model trained on")
+    parser.add_argument(
+        "--accept-unscored",
+        action="store_true",
+        help="finish even if a passing fault leaves attempts unscored",
+    )
     add_agent_access(parser)
     parser.add_argument(
         "--dry-run", action="store_true", help="show the config, checks and time; start nothing"
@@ -84,6 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         "fields",
         "sandbox",
         "allow_overlap",
+        "accept_unscored",
         "audit",
         "dry_run",
     )

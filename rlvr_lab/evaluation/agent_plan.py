@@ -14,7 +14,7 @@ from rlvr_lab.cost.dispatch import evaluation_seconds
 from rlvr_lab.errors import InputError, whole_number
 from rlvr_lab.evaluation.config import EvalConfig
 from rlvr_lab.evaluation.dry_run import DryRun
-from rlvr_lab.evaluation.models import model_name
+from rlvr_lab.evaluation.models import alias_of, model_name
 from rlvr_lab.evaluation.plan import MAX_ATTEMPTS, count_overlap
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.sandbox import Sandbox, SandboxError, Unsupported
@@ -43,6 +43,7 @@ class AgentPlan:
     device: str | None
     allow_overlap: bool
     audit: bool | None
+    accept_unscored: bool = False
 
     def __post_init__(self) -> None:
         check_options(self.grading, self.network)
@@ -56,6 +57,7 @@ class AgentPlan:
         return {
             "model": self.agent.name if self.model is None else model_name(self.model),
             "endpoint": self.model.endpoint if isinstance(self.model, ServerPolicy) else None,
+            **alias_of(self.model),
             **self.source,
             "agent": self.agent.name,
             "grading": self.grading,

@@ -24,14 +24,16 @@ from rlvr_lab.evaluation.agent_plan import (
 from rlvr_lab.evaluation.config import EvalConfig
 from rlvr_lab.evaluation.curves import add_heldout_point, step_on
 from rlvr_lab.evaluation.dry_run import preview
+from rlvr_lab.evaluation.inheritance import Recipe, rebuild, recipe_of, runs_code
 from rlvr_lab.evaluation.models import ModelSpec, model_name, weights_source
-from rlvr_lab.evaluation.origin import find_origin
+from rlvr_lab.evaluation.origin import Origin, find_origin
 from rlvr_lab.evaluation.plan import MAX_ATTEMPTS, Plan, base_of, choose_tasks, choose_wording
 from rlvr_lab.evaluation.runner import KIND, Progress, Watch, run_evaluation
 from rlvr_lab.evaluation.summary import Evaluation
 from rlvr_lab.evaluation.trials import run_trials
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.prompts import Examples
+from rlvr_lab.printed import notice
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.folder import as_run
 from rlvr_lab.sandbox import BACK_ENDS, open_sandbox
@@ -51,6 +53,9 @@ def evaluate(
     tasks: Any,
     model: ModelSpec | None = None,
     endpoint: str | None = None,
+    api_key_env: str | None = None,
+    answers_as: str | None = None,
+    request_timeout: float | None = None,
     verifier: Any = None,
     sandbox: Any = None,
     runs: int | None = None,
@@ -58,7 +63,7 @@ def evaluate(
     holdout: float | None = None,
     fields: Mapping[str, str] | None = None,
     temperature: float = TEMPERATURE,
-    max_tokens: int = MAX_TOKENS,
+    max_tokens: int | None = None,
     seed: int = 0,
     system: str | None = None,
     template: str | None = None,
@@ -66,6 +71,7 @@ def evaluate(
     device: str | None = None,
     concurrency: int | None = None,
     allow_overlap: bool = False,
+    accept_unscored: bool = False,
     baseline: str | Path | None = None,
     base_model: ModelSpec | None = None,
     add_to: Run | str | Path | None = None,
@@ -83,23 +89,29 @@ def evaluate(
 
     `model` is a hub id, a folder (a model, a LoRA adapter, a training run or a checkpoint) or a Policy. With
     `endpoint` it is a name on that server. `tasks` is anything that `load_tasks` reads.
+    A trained model brings its verifier, prompt and `max_tokens`. For any other they are `math` and 256.
+    `api_key_env` names the variable with the server's key, and `request_timeout` is each request's seconds.
     `baseline` is a folder in which to score the base model under the very same conditions.
     `add_to` is a training run, whose curves get the result as a held-out point.
     The verifier is audited first, unless it is a judge or is paid or remote. `audit` says always or never.
     `dry_run` returns a DryRun, and starts nothing. `watch(done, total)` replaces the progress lines.
     Repeat the call to resume an evaluation that was interrupted or killed. A finished one is returned as it is.
+    Attempts lost to a passing fault raise InputError, and are tried again on resuming. `accept_unscored`
+    finishes without those that are lost again.
 
     On Harbor tasks, `model` drives the shell agent, or `agent` is `oracle`, `nop` or an agent of your own.
     `grading` is `separate` (the default) or `shared`, and `concurrency` bounds the trials that run at once.
     """
     with_agent = agent is not None or is_harbor_source(tasks)
     turns: dict[str, Any] = {"max_turns": max_turns, "agent_seconds": agent_seconds}
+    origin = None if model is None else find_origin(model_name(model))
+    recipe, trained_limit = _inherited(origin, model, Path(out).expanduser(), with_agent)
     given = {"system": system, "template": template, "examples": examples}
     if with_agent:
         refuse({"verifier": verifier, "fields": fields}, "Agent tasks bring their own tests")
         refuse(given, "Agent tasks have their own prompt")
         turns["temperature"] = None if temperature == TEMPERATURE else temperature
-        turns["max_tokens"] = None if max_tokens == MAX_TOKENS else max_tokens
+        turns["max_tokens"] = trained_limit if max_tokens is None else max_tokens
         actor, model = choose_agent(agent, model, endpoint, {k: v for k, v in turns.items() if v is not None})
         if model is None:
             of_models = {"device": device, "baseline": baseline, "base_model": base_model, "add_to": add_to}
@@ -117,18 +129,24 @@ def evaluate(
         raise InputError(f"audit is {audit!r:.40}. Give True, False or None.")
     if limit is not None:
         limit = whole_number("limit", limit, 1, MAX_ATTEMPTS)
-    origin = None if model is None else find_origin(model_name(model))
+    if with_agent:  # A ShellAgent brings its own model.
+        origin = None if model is None else find_origin(model_name(model))
+    elif origin and origin.verifier is None and None in (verifier, max_tokens):
+        notice(
+            "This model's card is too old to hold its verifier and token limit, so they are not inherited."
+        )
     chat_options = getattr(model, "chat_template_kwargs", origin.chat_template_kwargs if origin else {})
 
     with ExitStack() as stack:
         if model is not None and not hasattr(model, "sample") and endpoint is None:
             stack.callback(gc.collect)  # A model is full of cycles, and holds gigabytes.
         requests = None if with_agent and endpoint is None else concurrency
-        subject = _serve(model, endpoint, requests, chat_options, stack)
+        served = {"api_key_env": api_key_env, "answers_as": answers_as, "request_timeout": request_timeout}
+        subject = _serve(model, endpoint, {"concurrency": requests, **served}, chat_options, stack)
         config = EvalConfig(
             runs=(RUNS if temperature else 1) if runs is None else runs,
             temperature=temperature,
-            max_tokens=max_tokens,
+            max_tokens=(trained_limit or MAX_TOKENS) if max_tokens is None else max_tokens,
             seed=seed,
             system=None,
             template=None,
@@ -154,16 +172,28 @@ def evaluate(
                 device=device,
                 allow_overlap=allow_overlap,
                 audit=audit,
+                accept_unscored=accept_unscored,
             )
         else:
-            reward = _verifier(verifier, sandbox, stack, started=not dry_run)
+            reward = _verifier(verifier, recipe, sandbox, stack, started=not dry_run)
             config = replace(config, **choose_wording(given, origin, tasks, reward))
             choice["fields"] = dict(fields or {})
             chosen = []
             if not (dry_run and is_hub_id(tasks)):
                 chosen = choose_tasks(tasks, reward, split_seed=split_seed, **choice)
             source = {"tasks": source_name(tasks), **choice}
-            plan = Plan(subject, config, reward, chosen, source, chat_options, device, allow_overlap, audit)
+            plan = Plan(
+                subject,
+                config,
+                reward,
+                chosen,
+                source,
+                chat_options,
+                device,
+                allow_overlap,
+                audit,
+                accept_unscored,
+            )
 
         folder = Path(out).expanduser()
         jobs = {folder: plan}
@@ -193,28 +223,47 @@ def evaluate(
     return result
 
 
+def _inherited(
+    origin: Origin | None, model: Any, out: Path, with_agent: bool
+) -> tuple[Recipe | None, int | None]:
+    """The verifier and the token limit of the model's training, if that was on the same kind of tasks."""
+    if origin is None or origin.is_agent != with_agent:
+        return None, None
+    # Earlier releases inherited neither. What they began with their defaults must still resume.
+    recipe, limit = origin.verifier, origin.max_tokens
+    if (out / "run.json").is_file() and (began := load_run(out)).config.get("model") == model_name(model):
+        if began.config.get("verifier") == "math":
+            recipe = recipe_of(began.info["attestation"])
+        if began.config.get("max_tokens") == MAX_TOKENS:
+            limit = None
+    return recipe, limit
+
+
 def _serve(
-    model: Any, endpoint: str | None, concurrency: int | None, chat: Any, stack: ExitStack
+    model: Any, endpoint: str | None, options: dict[str, Any], chat: Any, stack: ExitStack
 ) -> ModelSpec:
+    given = {name: value for name, value in options.items() if value is not None}
     if endpoint is None:
-        if concurrency is not None:
+        if given:
             raise InputError(
-                "concurrency bounds the requests to a server. Give --endpoint too, or leave it out."
+                f"{next(iter(given))} is for the requests to a server. Give --endpoint too, or leave it out."
             )
         return model
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             "With an endpoint, model is its name on that server. Give a name or a policy, not both."
         )
-    bound: dict[str, Any] = {} if concurrency is None else {"concurrency": concurrency}
-    return stack.enter_context(ServerPolicy(endpoint, model_name(model), chat_template_kwargs=chat, **bound))
+    given = {name.removeprefix("request_"): value for name, value in given.items()}
+    return stack.enter_context(ServerPolicy(endpoint, model_name(model), chat_template_kwargs=chat, **given))
 
 
-def _verifier(spec: Any, sandbox: Any, stack: ExitStack, *, started: bool) -> Verifier:
+def _verifier(spec: Any, recipe: Recipe | None, sandbox: Any, stack: ExitStack, *, started: bool) -> Verifier:
     """What we make from a name, we also close. A verifier or sandbox of the caller's stays open."""
-    if not started and spec in SANDBOXED and sandbox in (None, *BACK_ENDS):
+    recipe = recipe if spec is None else None
+    if not started and (runs_code(recipe) if recipe else spec in SANDBOXED) and sandbox in (None, *BACK_ENDS):
         sandbox = SimpleNamespace(name=sandbox, start=None)  # Stands in for one, and can run nothing.
-    verifier = as_verifier("math" if spec is None else spec, sandbox=sandbox)
+    named = "math" if spec is None else spec
+    verifier = rebuild(recipe, sandbox) if recipe else as_verifier(named, sandbox=sandbox)
     if started and isinstance(spec, str | None):
         stack.callback(stop_workers)
         if isinstance(sandbox, str | None):
@@ -228,7 +277,7 @@ def _base(subject: ModelSpec, base: ModelSpec, stack: ExitStack) -> ModelSpec:
     if not isinstance(subject, ServerPolicy) or hasattr(base, "sample"):
         return base
     server = copy.copy(subject)
-    server.model = model_name(base)
+    server.model, server.answers_as = model_name(base), None
     return stack.enter_context(server)
 
 

@@ -33,6 +33,11 @@ def model_name(model: Any) -> str:
     return model.model.name_or_path if is_local(model) else str(getattr(model, "name", type(model).__name__))
 
 
+def alias_of(model: Any) -> dict[str, str]:
+    """For the record: the other name that the user accepted from a server, if any."""
+    return {"answers_as": model.answers_as} if isinstance(model, ServerPolicy) and model.answers_as else {}
+
+
 def weights_source(model: str) -> str:
     """A run folder stands for its model/. What is plainly a path is never looked for on the hub."""
     folder = Path(model).expanduser()

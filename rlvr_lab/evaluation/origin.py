@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.inheritance import Recipe, recipe_of
 from rlvr_lab.evaluation.leaks import mark
 from rlvr_lab.runs import Run, load_run
 from rlvr_lab.runs.digests import digest
@@ -28,6 +29,18 @@ class Origin:
     marks: list[str]
     """Digests of the training questions, which can be published with the weights when the questions cannot."""
     tasks: tuple[Task, ...] = ()
+    verifier: Recipe | None = None
+    max_tokens: int | None = None
+    """This and `verifier` are None in the cards of the first release."""
+
+    def __post_init__(self) -> None:
+        if self.verifier is not None and not isinstance(self.verifier["name"], str):
+            raise TypeError("The verifier has no name.")
+
+    @property
+    def is_agent(self) -> bool:
+        """Whether it was trained on agent tasks."""
+        return self.verifier is not None and self.verifier["name"] == "harbor"
 
 
 def run_id(run: Run) -> str:
@@ -46,6 +59,8 @@ def card(run: Run, tasks: Iterable[Task]) -> dict[str, Any]:
         "base_model": config["model"],
         "prompt": {name: config[name] for name in ("system", "template", "examples")},
         "chat_template_kwargs": config["trl_options"].get("chat_template_kwargs") or {},
+        "verifier": recipe_of(run.info["attestation"]),
+        "max_tokens": config["max_tokens"],
         "marks": sorted({mark(task) for task in tasks}),
     }
 
@@ -71,7 +86,9 @@ def find_origin(model: str) -> Origin | None:
         return None
     try:
         found = json.loads(file.read_bytes())
-        return Origin(**{name: found[name] for name in Origin.__annotations__ if name != "tasks"})
+        return Origin(
+            **{name: found[name] for name in Origin.__annotations__.keys() - {"tasks"} if name in found}
+        )
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file} is damaged. Restore it, or delete it to go without its record.") from None
 

@@ -7,7 +7,7 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.config import EvalConfig
 from rlvr_lab.evaluation.leaks import leaked
-from rlvr_lab.evaluation.models import ModelSpec, adapter_base, model_name
+from rlvr_lab.evaluation.models import ModelSpec, adapter_base, alias_of, model_name
 from rlvr_lab.evaluation.origin import Origin, lineage
 from rlvr_lab.evaluation.wording import default_wording
 from rlvr_lab.policy import ServerPolicy
@@ -33,6 +33,7 @@ class Plan:
     device: str | None
     allow_overlap: bool
     audit: bool | None = None
+    accept_unscored: bool = False
 
     def __post_init__(self) -> None:
         if len(self.tasks) * self.config.runs > MAX_ATTEMPTS:
@@ -43,6 +44,7 @@ class Plan:
         return {
             "model": model_name(self.model),
             "endpoint": self.model.endpoint if isinstance(self.model, ServerPolicy) else None,
+            **alias_of(self.model),
             **self.source,
             "verifier": self.verifier.name,
             **asdict(self.config),

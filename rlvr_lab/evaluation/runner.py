@@ -4,21 +4,23 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
-from itertools import product
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.agent_plan import AgentPlan
-from rlvr_lab.evaluation.attempts import attempts
+from rlvr_lab.evaluation.attempts import attempts, batch_rows
 from rlvr_lab.evaluation.gate import gate
 from rlvr_lab.evaluation.models import attest_model, is_local, load_model, model_name
 from rlvr_lab.evaluation.origin import find_origin
 from rlvr_lab.evaluation.plan import Plan
 from rlvr_lab.evaluation.summary import not_countable, summarise
+from rlvr_lab.evaluation.table import RolloutTable
 from rlvr_lab.policy import ServerPolicy
-from rlvr_lab.printed import notice
+from rlvr_lab.policy.dialects import failed
+from rlvr_lab.policy.protocol import ServerDown
+from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import RunWriter
 from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.runs.meter import Meter
@@ -34,11 +36,7 @@ def run_evaluation(plan: Plan, out: Path, overlap: int | None, watch: Watch) -> 
     policy, writer = begin(plan, out, conditions)
     if writer.is_finished:
         return
-    if is_local(policy):
-        for task in plan.tasks:
-            tokens = policy.encode(policy.render(plan.config.messages(task)))
-            policy.check_fits(f"The prompt of task {task.id!r}", tokens, plan.config.max_tokens)
-
+    too_long = _too_long(plan, policy) if is_local(policy) else {}
     writer.meter.charge("start")
 
     audit = gate(
@@ -52,20 +50,44 @@ def run_evaluation(plan: Plan, out: Path, overlap: int | None, watch: Watch) -> 
     )
     writer.meter.charge("audit")
 
-    total = len(plan.tasks) * plan.config.runs
     with writer.writing():
-        done = _rows_kept(plan, writer)
+        _check_order(plan, out)
+        table = RolloutTable(writer, [task.id for task in plan.tasks], plan.config.runs)
         writer.write("tasks", map(asdict, plan.tasks))
         record_start(writer, plan, policy, audit)
-        watch(done, total)
-        with closing(attempts(policy, plan.tasks, plan.verifier, plan.config, done=done)) as batches:
-            for rows, timings in batches:
-                writer.append("rollouts", rows)
-                writer.append("metrics", [timings | writer.meter.counts()])
-                done += len(rows)
-                watch(done, total)
-        written = (row for row, _ in read_rows(out / "rollouts.jsonl"))
-        writer.update(summary=summarise(written, plan.config, overlap))
+        batches = attempts(policy, plan.tasks, plan.verifier, plan.config, table, too_long)
+        done, outage = len(table.settled), None
+        watch(done, len(table.places))
+        try:
+            with closing(batches):
+                for rows, timings in batches:
+                    table.add(rows)
+                    writer.append("metrics", [timings | writer.meter.counts()])
+                    done += len(rows)
+                    watch(done, len(table.places))
+        except ServerDown as error:
+            outage = error
+            if plan.accept_unscored:
+                unsent = dict.fromkeys(table.missing(), failed(str(error), unavailable=True))
+                table.add(batch_rows(unsent, plan.tasks, plan.verifier))
+        table.put_in_order()
+        if not plan.accept_unscored:
+            table.check_complete(outage)
+        writer.update(summary=summarise(table.rows(), plan.tasks, plan.config, overlap))
+
+
+def _too_long(plan: Plan, policy: Any) -> dict[int, str]:
+    """Why a task does not fit the model, by its index. If none fits, the settings are wrong."""
+    found = {}
+    for index, task in enumerate(plan.tasks):
+        tokens = policy.encode(policy.render(plan.config.messages(task)))
+        try:
+            policy.check_fits(f"The prompt of task {task.id!r}", tokens, plan.config.max_tokens)
+        except InputError as overflow:
+            found[index] = str(overflow)
+    if len(found) == len(plan.tasks):
+        raise InputError(found[0])
+    return found
 
 
 def begin(plan: Plan | AgentPlan, out: Path, conditions: dict[str, Any]) -> tuple[Any, RunWriter]:
@@ -79,13 +101,18 @@ def begin(plan: Plan | AgentPlan, out: Path, conditions: dict[str, Any]) -> tupl
     if writer.is_finished:
         notice(writer.already_finished())
     elif isinstance(policy, ServerPolicy):
-        policy.check()
+        try:
+            policy.check()
+        except ServerDown:
+            # A run whose server is gone for good can still be finished.
+            if not (plan.accept_unscored and (out / "run.json").exists()):
+                raise
     return policy, writer
 
 
 def record_start(writer: RunWriter, plan: Plan | AgentPlan, policy: Any, audited: dict[str, Any]) -> None:
     if (audit := audited["audit"]) and not audit["countable"]:
-        print(f"WARNING  {not_countable(audit)}", file=sys.stderr)
+        print(printable(f"WARNING  {not_countable(audit)}"), file=sys.stderr)
     origin = None if plan.model is None else find_origin(model_name(plan.model))
     machine: dict[str, Any] = {"concurrency": plan.concurrency} if isinstance(plan, AgentPlan) else {}
     if is_local(policy):
@@ -98,18 +125,15 @@ def record_start(writer: RunWriter, plan: Plan | AgentPlan, policy: Any, audited
     )
 
 
-def _rows_kept(plan: Plan, writer: RunWriter) -> int:
-    writer.drop_torn_lines()
-    file, expected = writer.path / "rollouts.jsonl", product(plan.tasks, range(plan.config.runs))
-    done = 0
-    for done, (row, _) in enumerate(read_rows(file), start=1):
-        task, run = next(expected, (None, None))
-        if task is None or (row.get("id"), row.get("run")) != (task.id, run):
+def _check_order(plan: Plan, out: Path) -> None:
+    """A task's samples depend on its place in the list."""
+    file = out / "tasks.jsonl"
+    for number, (task, (row, _)) in enumerate(zip(plan.tasks, read_rows(file), strict=False), start=1):
+        if row.get("id") != task.id:
             raise InputError(
-                f"{file}, row {done} is not the one that belongs there. Repeat the tasks in their old order, "
+                f"{file}, row {number} is not the one that belongs there. Repeat the tasks in their old order, "
                 "restore the file, or name another output folder."
             )
-    return done
 
 
 class Progress:

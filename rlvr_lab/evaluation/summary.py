@@ -1,15 +1,16 @@
 """What an evaluation found."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from rlvr_lab.evaluation.attempts import Row
 from rlvr_lab.evaluation.config import EvalConfig
-from rlvr_lab.printed import Printed
+from rlvr_lab.evaluation.table import Row
+from rlvr_lab.printed import Printed, printable
 from rlvr_lab.runs import Run
+from rlvr_lab.tasks import Task
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -19,9 +20,10 @@ NOT_CHECKED = "Overlap with training was not checked, because no record of this 
 
 
 def summarise(
-    rows: Iterable[Row], config: EvalConfig, overlap: int | None, *, limit: str = ""
+    rows: Iterable[Row], tasks: Sequence[Task], config: EvalConfig, overlap: int | None, *, limit: str = ""
 ) -> dict[str, Any]:
     """The `summary` of run.json. `limit` names what truncates an attempt, if not the token limit."""
+    from rlvr_lab.evaluation.clusters import task_clusters
     from rlvr_lab.stats import estimate, pass_at_k
 
     runs = config.runs
@@ -29,6 +31,7 @@ def summarise(
     passed: list[list[Any]] = [[] for _ in range(runs)]
     replies: dict[str, list[int]] = {}
     counts, faults = Counter[str](), Counter[str]()
+    raised = {"scored": Counter[str](), "unscored": Counter[str]()}
     for row in rows:
         scored = row["reward"] is not None
         rewards[row["run"]].append(row["reward"])
@@ -37,11 +40,14 @@ def summarise(
         counts.update({row["status"]: 1, "total": 1, "truncated": row["truncated"]})
         counts["cut off"] += row["truncated"] or row["status"] == "timeout"
         faults.update([row["detail"]] * (not scored))
+        counts["lost"] += bool(row.get("retry"))
+        if row.get("exception"):
+            raised["scored" if scored else "unscored"][row["exception"]] += 1
     identical = any(len(r) > 1 for r in replies.values()) and all(len(set(r)) < 2 for r in replies.values())
     if identical:  # They count once. Runs that merely scored the same are still independent.
         marked = ([reward for reward in task if reward is not None] for task in zip(*rewards, strict=True))
         rewards = [[fmean(task) if task else None for task in marked]]
-    found = estimate(rewards, independent=True)
+    found = estimate(rewards, clusters=task_clusters(tasks), independent=True)
     ks = sorted(
         {k for k in (runs, *(2**power for power in range(runs.bit_length()))) if k == 1 or not identical}
     )
@@ -57,9 +63,24 @@ def summarise(
         "pass_at_k": {str(k): pass_at_k(passed, k) for k in ks},
         "truncated": counts["truncated"],
         "timeouts": counts["timeout"],
+        "exceptions": {sort: kinds.total() for sort, kinds in raised.items()},
+        "lost": counts["lost"],
         "overlap": overlap,
-        "warnings": _warnings(counts, faults, config, identical, overlap, limit),
+        "warnings": [
+            printable(warning)
+            for warning in (*_warnings(counts, faults, config, identical, overlap, limit), *_raised(raised))
+        ],
     }
+
+
+def _raised(raised: dict[str, Counter[str]]) -> list[str]:
+    outcomes = {"scored": "count as failures", "unscored": "are unscored"}
+    return [
+        f"The reward raised an exception on {kinds.total()} attempt{'s' * (kinds.total() > 1)} "
+        f"({', '.join(f'{count} {name}' for name, count in kinds.most_common(5))}). Those {outcomes[sort]}."
+        for sort, kinds in raised.items()
+        if kinds
+    ]
 
 
 def _warnings(
@@ -75,6 +96,10 @@ def _warnings(
         warnings.append(
             f"Only {total - counts['error']} of {total} attempts were scored, and the mean leaves out the other "
             f"{counts['error']}. The commonest cause: {faults.most_common(1)[0][0]}"
+        )
+    if counts["lost"]:
+        warnings.append(
+            f"{counts['lost']} of those were lost to a fault that might have passed, and accepted."
         )
     limit = limit or f"the token limit of {config.max_tokens}"
     if counts["cut off"] > CUT_OFF * total:

@@ -11,19 +11,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.agents import Episode, HarborTask, Trial, oracle_fault, run_trial
+from rlvr_lab.agents import Episode, HarborTask, Trial, run_trial
 from rlvr_lab.agents.scripted import Oracle
 from rlvr_lab.agents.trial import as_trial, fault_in, unscored
-from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.agent_plan import AgentPlan, with_policy
-from rlvr_lab.evaluation.attempts import Row
 from rlvr_lab.evaluation.gate import gate_agent_tasks
 from rlvr_lab.evaluation.runner import Watch, begin, record_start
 from rlvr_lab.evaluation.summary import summarise
+from rlvr_lab.evaluation.table import RolloutTable, Row
 from rlvr_lab.policy import ServerPolicy
-from rlvr_lab.runs import RunWriter
+from rlvr_lab.policy.protocol import ServerDown
 from rlvr_lab.runs.digests import digest
-from rlvr_lab.runs.folder import TRAJECTORIES, read_rows
+from rlvr_lab.runs.folder import TRAJECTORIES
 from rlvr_lab.sandbox import Machine, Sandbox, SandboxError
 from rlvr_lab.verifiers import Score
 
@@ -48,40 +47,44 @@ def run_trials(plan: AgentPlan, out: Path, overlap: int | None, watch: Watch) ->
     )
     writer.meter.charge("audit")
 
-    places = [(task.name, run) for task in plan.tasks for run in range(plan.config.runs)]
     with writer.writing():
-        rows = _rows_kept(writer, places)
-        writer.write("tasks", (asdict(task.as_task()) for task in plan.tasks))
-        writer.write("metrics", map(_timings, rows.values()))
+        table = RolloutTable(writer, [task.name for task in plan.tasks], plan.config.runs)
+        tasks = [task.as_task() for task in plan.tasks]
+        writer.write("tasks", map(asdict, tasks))
+        writer.write("metrics", map(_timings, table.rows()))
         record_start(writer, plan, policy, audit)
-        watch(len(rows), len(places))
+
+        def keep(task: HarborTask, run: int, trial: Trial) -> None:
+            row: Row = _row(task, run, trial) | {"wall_seconds": writer.meter.lap()["seconds"]}
+            writer.write_file(row["trajectory"], json.dumps(trial.trajectory, indent=1) + "\n")
+            table.add([row])
+            writer.append("metrics", [_timings(row)])
+
         # Run by run, so that the tasks' first trials, which wait for their checks, start side by side.
-        todo = ((t, run) for run in range(plan.config.runs) for t in plan.tasks if (t.name, run) not in rows)
-        with closing(_Trials(plan, policy).finishing(todo)) as finishing:
-            for task, run, trial in finishing:
-                row = rows[task.name, run] = _row(task, run, trial)
-                row["wall_seconds"] = writer.meter.lap()["seconds"]
-                writer.write_file(row["trajectory"], json.dumps(trial.trajectory, indent=1) + "\n")
-                writer.append("rollouts", [row])
-                writer.append("metrics", [_timings(row)])
-                watch(len(rows), len(places))
-        ordered = [rows[place] for place in places]
-        writer.write("rollouts", ordered)
-        summary = summarise(ordered, plan.config, overlap, limit=_LIMITS)
+        todo = sorted((run, task) for task, run in [*table.missing(), *table.lost])
+        done, outage = len(table.settled), None
+        watch(done, len(table.places))
+        try:
+            with closing(_Trials(plan, policy).finishing((plan.tasks[t], run) for run, t in todo)) as ended:
+                for each in ended:
+                    keep(*each)
+                    watch(done := done + 1, len(table.places))
+        except ServerDown as error:
+            outage = error
+            unsent = Score(None, "error", detail=str(error), retry=True)
+            for task, run in table.missing() if plan.accept_unscored else ():
+                keep(plan.tasks[task], run, _not_tried(plan.tasks[task], plan.agent.name, unsent))
+        table.put_in_order()
+        if not plan.accept_unscored:
+            table.check_complete(outage)
+        summary = summarise(table.rows(), tasks, plan.config, overlap, limit=_LIMITS)
         writer.update(summary=summary | {"warnings": [*summary["warnings"], *plan.cautions()]})
 
 
-def _rows_kept(writer: RunWriter, places: list[tuple[str, int]]) -> dict[tuple[str, int], Row]:
-    writer.drop_torn_lines()
-    file, expected, rows = writer.path / "rollouts.jsonl", set(places), dict[Any, Row]()
-    for number, (row, _) in enumerate(read_rows(file), start=1):
-        place = (str(row.get("id")), row.get("run"))
-        if not isinstance(place[1], int) or place not in expected or place in rows:
-            raise InputError(
-                f"{file}, row {number} does not belong there. Restore the file, or name another output folder."
-            )
-        rows[place] = row
-    return rows
+def _not_tried(task: HarborTask, agent: str, score: Score) -> Trial:
+    episode = Episode(task)
+    episode.score = score
+    return as_trial(episode, agent)
 
 
 def _row(task: HarborTask, run: int, trial: Trial) -> Row:
@@ -123,7 +126,7 @@ class _Trials:
             "network": plan.network,
         }
         self.checking = {task.name: threading.Lock() for task in plan.tasks}
-        self.faults: dict[str, str | None] = {}
+        self.faults: dict[str, Score | None] = {}
 
     def finishing(self, todo: Iterable[tuple[HarborTask, int]]) -> Generator[tuple[HarborTask, int, Trial]]:
         running: dict[Future[Trial], tuple[HarborTask, int]] = {}
@@ -153,16 +156,19 @@ class _Trials:
             return trial if fault is None else unscored(trial, fault)
         with self.checking[task.name]:
             if task.name not in self.faults:
-                self.faults[task.name] = oracle_fault(task, **self.where)
-        if fault := self.faults[task.name]:
-            episode = Episode(task)
-            episode.score = Score(None, "error", detail=fault)
-            return as_trial(episode, self.agent.name)
+                self.faults[task.name] = self._fault_of(task)
+        if score := self.faults[task.name]:
+            return _not_tried(task, self.agent.name, score)
         seed = int(digest([plan.config.seed, task.name, run])[:8], 16)
-        trial = run_trial(task, self.agent, seed=seed, **self.where)
-        if self.server and trial.score.reward is None and not self.sandbox.stopped:
-            self.server.check()  # If it has died, stop here: a resumed run will ask again.
-        return trial
+        return run_trial(task, self.agent, seed=seed, **self.where)
+
+    def _fault_of(self, task: HarborTask) -> Score | None:
+        """As `oracle_fault`, with whether the fault may pass."""
+        if not task.has_solution:
+            return None
+        trial = run_trial(task, "oracle", **self.where)
+        fault = fault_in(trial, task, self.plan.grading, self.plan.network)
+        return None if fault is None else Score(None, "error", detail=fault, retry=trial.score.retry)
 
 
 class _Stoppable:

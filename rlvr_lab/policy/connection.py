@@ -6,21 +6,27 @@ import re
 import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import openai
 
-from rlvr_lab.errors import InputError
-from rlvr_lab.policy.dialects import DIALECTS, PROBE, PROBE_TOKENS, Dialect, failed
+from rlvr_lab.policy.dialects import DIALECTS, OVERFLOW, PROBE, PROBE_TOKENS, Dialect, failed
 from rlvr_lab.policy.endpoint import Endpoint
-from rlvr_lab.policy.protocol import Completion
+from rlvr_lab.policy.model_names import is_same_model
+from rlvr_lab.policy.protocol import Completion, ServerDown
+from rlvr_lab.printed import printable
 from rlvr_lab.tasks import Message
 
 CONNECT_SECONDS = 10
+REQUEST_SECONDS, SLOWEST_TOKENS_A_SECOND = 600, 10
 NO_TEMPLATE = re.compile(r"chat.template\b|not a chat model", re.IGNORECASE)
 BUSY = (429, 502, 503, 504)
+BAD_PROMPT = (400, 413, 422)
 OUTAGE = 16
 """After this many failures in a row, the rest of a batch is sent only if the server still answers a probe."""
+_PLAIN_HEADERS = ("host", "accept", "accept-encoding", "content-type", "content-length", "user-agent")
+_NO_SUCH_MODEL = "rlvr-lab-no-such-model"
 
 Result = TypeVar("Result")
 
@@ -32,6 +38,21 @@ class Failure(Exception):
         super().__init__(why)
         self.status = status
 
+    def completion(self) -> Completion:
+        is_lasting = self.status in BAD_PROMPT or (self.status == 500 and OVERFLOW.search(str(self)))
+        return failed(str(self), unavailable=self.status in BUSY, retry=not is_lasting)
+
+
+class OtherModel(Failure):
+    """The server answered, but not as the model that was asked for."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(None, f"The server answers as {name}.")
+        self.name = name
+
+    def completion(self) -> Completion:
+        return failed(str(self), unavailable=True)
+
 
 class Connection:
     """It has an event loop on a thread of its own, because Jupyter's thread already runs one."""
@@ -42,18 +63,21 @@ class Connection:
         model: str,
         chat_template_kwargs: dict[str, Any],
         *,
+        answers_as: str | None,
         concurrency: int,
-        timeout: float,
+        timeout: float | None,
         retries: int,
     ) -> None:
         self.endpoint, self.model, self.chat_template_kwargs = endpoint, model, chat_template_kwargs
+        self.timeout, self.credentials = timeout, endpoint.headers()
+        self.names = {model, answers_as or model}
         self.client = openai.AsyncOpenAI(
             base_url=endpoint.url,
-            api_key=endpoint.key() or "none",  # The client insists on one, and open servers ignore it.
-            default_headers=endpoint.headers(),
+            api_key="none",  # The client insists on one. `_authorise` replaces it.
             default_query=endpoint.query,
-            timeout=openai.Timeout(timeout, connect=CONNECT_SECONDS),
+            timeout=openai.Timeout(None, connect=CONNECT_SECONDS),  # `_post` limits the whole request.
             max_retries=retries,
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [self._authorise]}),
         )
         self.dialect: Dialect | None = None
         self.concurrency, self.slots, self.greeting = (
@@ -65,6 +89,17 @@ class Connection:
         self.closed = False
         self.thread = threading.Thread(target=self._serve, name="rlvr-server", daemon=True)
         self.thread.start()
+
+    async def _authorise(self, request: Any) -> None:
+        """Runs before every request and redirect. The client adds headers from OPENAI_* variables by itself."""
+        is_own = self.endpoint.is_at(str(request.url))
+        for name in list(request.headers):
+            if name == "authorization" or not (
+                name in _PLAIN_HEADERS or (is_own and self.endpoint.is_openai)
+            ):
+                del request.headers[name]
+        if is_own:
+            request.headers.update(self.credentials)
 
     def _serve(self) -> None:
         async def until_closed() -> None:
@@ -112,37 +147,65 @@ class Connection:
                     )
                     failures = 0
                 except Failure as failure:
-                    completions[row] = failed(str(failure), unavailable=failure.status in BUSY)
+                    completions[row] = failure.completion()
                     failures += 1
-                    if failures >= OUTAGE and await self._answers(dialect):
+                    if failures >= OUTAGE and not await self._outage(dialect):
                         failures = 0
 
         await asyncio.gather(*(work() for _ in range(min(self.concurrency, len(chats)))))
-        if all(completion.error for completion in completions) and not await self._answers(dialect):
-            await self.greet()  # It names the cause.
+        served = any(not completion.error for completion in completions)
+        # Whatever its status, a failure is not the prompt's doing if a harmless prompt fails too.
+        in_doubt = not served or any(c.error and not c.unavailable for c in completions)
+        if in_doubt and (outage := await self._outage(dialect)):
+            if not served:
+                raise self._refusal(outage, [])
+            return [replace(c, unavailable=True) if c.error else c for c in completions]
         return completions
 
     async def greet(self) -> Dialect:
-        """Find the way of asking that this server accepts."""
-        served, chat, untried = await self._served(), True, list(DIALECTS)
+        """Find the way of asking that this server accepts, and see that the right model answers."""
+        listed, chat, untried = await self._listed(), True, list(DIALECTS)
+        if root := listed.get(self.model):  # vLLM gives one model's several names the same root.
+            self.names |= {name for name in listed if listed[name] == root}
         while untried:
             try:
                 await self._ask(dialect := Dialect(untried[0], chat), PROBE)
+                await self._check_unlisted(dialect, list(listed))
                 self.dialect = dialect
                 return dialect
             except Failure as failure:
-                status, why = failure.status, str(failure)
-            if chat and NO_TEMPLATE.search(why):
+                last = failure
+            if chat and NO_TEMPLATE.search(str(last)):
                 chat = False
             else:
-                untried = untried[1:] if status in (400, 422) else []
-        if status in (401, 403):
-            advice = "Give a key that may use it in OPENAI_API_KEY or as api_key."
-        elif served and self.model not in served:
-            advice = f"Choose from: {self._quote(', '.join(served))}."
+                untried = untried[1:] if last.status in (400, 422) else []
+        raise self._refusal(last, list(listed))
+
+    async def _check_unlisted(self, dialect: Dialect, listed: list[str]) -> None:
+        """A server may serve more than it lists. Or it has one model, and echoes any name that it is given."""
+        if not listed or any(map(self._is_ours, listed)):
+            return
+        try:
+            await self._post(dialect, _NO_SUCH_MODEL, dialect.body(PROBE, 1, 1.0, 0), 1)
+        except Failure:
+            return
+        raise OtherModel(self._quote(" or ".join(listed)))
+
+    def _is_ours(self, name: str) -> bool:
+        return any(is_same_model(ours, name) for ours in self.names)
+
+    def _refusal(self, failure: Failure, listed: list[str]) -> ServerDown:
+        if isinstance(failure, OtherModel):
+            advice = "Ask for that model, or if it is the same one, give that name with --answers-as."
+        elif failure.status in (401, 403):
+            advice = self.endpoint.key_advice()
+        elif listed and self.model not in listed:
+            advice = f"Choose from: {self._quote(', '.join(listed))}."
+        elif self.dialect or failure.status in BUSY:
+            advice = "Check the server."
         else:
             advice = "Check the server's log, the model's name, and the address, which mostly ends in /v1."
-        raise InputError(f"Cannot use the model {self.model} at {self.endpoint.url}. {why} {advice}")
+        return ServerDown(f"Cannot use the model {self.model} at {self.endpoint.url}. {failure} {advice}")
 
     async def is_greedy(self) -> bool:
         """Whether an open question gets one answer under four seeds, even at a temperature that garbles text."""
@@ -164,14 +227,26 @@ class Connection:
         temperature: float = 1.0,
         seed: int = 0,
     ) -> Completion:
-        body = {"model": self.model, **dialect.body(chat, max_tokens, temperature, seed)}
+        body = dialect.body(chat, max_tokens, temperature, seed)
+        completion, name = await self._post(dialect, self.model, body, max_tokens)
+        if name and not self._is_ours(name):
+            raise OtherModel(self._quote(name))
+        return completion
+
+    async def _post(
+        self, dialect: Dialect, model: str, body: dict[str, Any], max_tokens: int
+    ) -> tuple[Completion, str]:
+        """The completion, and the model that the server says wrote it."""
+        body = {"model": model, **body}
         if self.chat_template_kwargs and dialect.chat:
             body["chat_template_kwargs"] = self.chat_template_kwargs
         content = json.dumps(body).encode()  # As ASCII: a model's text can hold half a surrogate pair.
-        status = None
+        status, seconds = None, self.timeout or max(REQUEST_SECONDS, max_tokens / SLOWEST_TOKENS_A_SECOND)
         try:
-            async with self.slots:
-                return dialect.read(await self.client.post(dialect.route, content=content, cast_to=object))
+            # One limit for all the tries, which a server that trickles bytes cannot put off.
+            async with self.slots, asyncio.timeout(seconds):
+                reply: Any = await self.client.post(dialect.route, content=content, cast_to=object)
+            return dialect.read(reply), str(reply.get("model") or "")
         except openai.APIStatusError as error:
             status, said = error.status_code, error.body
             if isinstance(said, dict):
@@ -179,33 +254,36 @@ class Connection:
             # A refusal may quote a part of the key, which no search for the whole would find.
             said = "the key was refused" if status in (401, 403) else self._quote(str(said))
             why = f"The server answered {status}: {said}."
-        except openai.APITimeoutError:
-            why = "The request timed out."
+        except TimeoutError:
+            why = f"The request timed out after {seconds:g} seconds."
         except openai.APIConnectionError:
             why = "The connection to the server failed."
         except (LookupError, TypeError, AttributeError, ValueError):
             why = "The server's reply is not a completion."
         raise Failure(status, why)
 
-    async def _answers(self, dialect: Dialect) -> bool:
+    async def _outage(self, dialect: Dialect) -> Failure | None:
+        """Why even a harmless prompt fails, if it does."""
         try:
-            return not (await self._ask(dialect, PROBE)).error
-        except Failure:
-            return False
+            probed = await self._ask(dialect, PROBE)
+        except Failure as failure:
+            return failure
+        return Failure(None, probed.error) if probed.error and probed.retry else None
 
-    async def _served(self) -> list[str]:
-        """The models that the server lists. Some serve more than they list, and some list none."""
+    async def _listed(self) -> dict[str, Any]:
+        """The models that the server lists, each with its `root`. Some serve more, and some list none."""
         quick = self.client.with_options(max_retries=min(1, self.client.max_retries), timeout=CONNECT_SECONDS)
         try:
-            listing: Any = await quick.get("/models", cast_to=object)
-            return [str(model["id"]) for model in listing["data"]]
-        except (openai.APIStatusError, LookupError, TypeError, ValueError):
-            return []
+            async with asyncio.timeout(3 * CONNECT_SECONDS):
+                listing: Any = await quick.get("/models", cast_to=object)
+            return {str(model["id"]): model.get("root") for model in listing["data"]}
+        except (openai.APIStatusError, LookupError, TypeError, ValueError, TimeoutError):
+            return {}
         except openai.APIConnectionError as error:
             cause = self._quote(str(error.__cause__ or "") or error.message)
-        raise InputError(
+        raise ServerDown(
             f"Nothing answers at {self.endpoint.url} ({cause}). Start the server, or correct the address."
         )
 
     def _quote(self, text: str) -> str:
-        return " ".join(self.endpoint.redact(text).split())[:300].rstrip(".")
+        return printable(" ".join(self.endpoint.redact(text).split())[:300].rstrip("."))

@@ -1,6 +1,7 @@
 """How OpenAI-compatible servers differ: what to send so that each one samples, and how to read its reply."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,12 @@ from rlvr_lab.tasks import Message
 DIALECTS = ("vllm", "transformers", "standard", "openai")
 PROBE = [{"role": "user", "content": "Write ten random words."}]
 PROBE_TOKENS = 16
+OVERFLOW = re.compile(
+    r"context.(length|size|window)|(prompt|input) is too long|maximum model length|past the model's", re.I
+)
+"""How servers say that a prompt does not fit. They agree on no status or code for it."""
+_GAVE_UP = ("abort", "error", "cancelled", "insufficient_system_resource")
+_FILTERED = re.compile(r"content.filter|safety|recitation|blocklist|prohibited|guardrail|sensitive", re.I)
 
 
 @dataclass(frozen=True)
@@ -40,10 +47,12 @@ class Dialect:
         """Thinking that the server split off goes back in its tags, as the model wrote it."""
         choice, usage = reply["choices"][0], reply.get("usage") or {}
         finish = choice.get("finish_reason")
-        if finish in ("abort", "error"):
-            return failed(f"The server gave up on the request ({finish}).")
+        if finish in _GAVE_UP:
+            return failed(f"The server gave up on the request ({finish}).", retry=True)
+        if _FILTERED.match(str(finish)):  # Any text that came with it is not all that the model wrote.
+            return failed("The server's content filter withheld the completion.")
         message = choice["message"] if self.chat else {"content": choice["text"]}
-        text = message.get("content") or ""
+        text = message.get("content") or message.get("refusal") or ""
         if not isinstance(text, str):
             text = "".join(part["text"] for part in text if part["type"] == "text")
         truncated = finish in ("length", "repetition")
@@ -53,5 +62,5 @@ class Dialect:
         return Completion(text, tokens, truncated, int(usage.get("prompt_tokens") or 0))
 
 
-def failed(why: str, *, unavailable: bool = False) -> Completion:
-    return Completion("", 0, False, error=why, unavailable=unavailable)
+def failed(why: str, *, unavailable: bool = False, retry: bool = False) -> Completion:
+    return Completion("", 0, False, error=why, unavailable=unavailable, retry=retry)

@@ -20,6 +20,15 @@ class Completion:
     error: str | None = None
     unavailable: bool = field(default=False, kw_only=True)
     """With `error`: the server was too busy or had stopped answering, so the prompt is not the cause."""
+    retry: bool = field(default=False, kw_only=True)
+    """With `error`: the fault may pass, as a timeout may and a prompt that is too long will not."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "retry", self.retry or self.unavailable)
+
+
+class ServerDown(InputError):
+    """The server serves nothing for this model, not even a harmless prompt."""
 
 
 class Policy(Protocol):

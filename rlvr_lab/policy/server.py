@@ -23,8 +23,10 @@ _OPENING = threading.Lock()
 
 
 class ServerPolicy:
-    """The model that a server knows as `model`. The key is `api_key`, or else OPENAI_API_KEY if that is set.
+    """The model that a server knows as `model`. An answer from another model is refused, unless it is `answers_as`.
 
+    The key is in the variable that `api_key_env` names, or is `api_key`. OPENAI_API_KEY goes only to OpenAI.
+    `timeout` is for a request with its retries: by default 600 seconds, or one for every 10 of `max_tokens`.
     Calls from any number of threads share one bound of `concurrency` requests.
     """
 
@@ -34,17 +36,19 @@ class ServerPolicy:
         model: str,
         *,
         api_key: str | None = None,
+        api_key_env: str | None = None,
+        answers_as: str | None = None,
         concurrency: int = 16,
-        timeout: float = 600.0,
+        timeout: float | None = None,
         retries: int = 4,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         if not model:
             raise InputError("Name the model that the server should use.")
-        if concurrency < 1 or retries < 0 or not 0 < timeout < math.inf:
+        if concurrency < 1 or retries < 0 or not (timeout is None or 0 < timeout < math.inf):
             raise InputError("concurrency must be at least 1, retries at least 0, and timeout some seconds.")
-        self._endpoint = Endpoint.parse(endpoint, api_key)
-        self.endpoint, self.model = self._endpoint.url, str(model)
+        self._endpoint = Endpoint.parse(endpoint, api_key, api_key_env)
+        self.endpoint, self.model, self.answers_as = self._endpoint.url, str(model), answers_as
         self.concurrency, self.timeout, self.retries = concurrency, timeout, retries
         self.chat_template_kwargs = chat_template_kwargs or {}
         self._connection: Connection | None = None
@@ -93,10 +97,12 @@ class ServerPolicy:
         system: str | None = None,
         template: str | None = None,
         examples: Examples = (),
+        skip: int = 0,
     ) -> list[list[Completion]]:
         """`n` completions of each prompt, from the model's whole distribution. Temperature 0 is greedy.
 
         A request that fails gives a Completion with an `error`. A server that serves none raises InputError.
+        `skip` leaves out the first so many of the seed's samples, to ask for a later one alone.
         """
         check_sampling(n, max_tokens, temperature)
         chats = [as_messages(p, system=system, template=template, examples=examples) for p in prompts]
@@ -104,7 +110,8 @@ class ServerPolicy:
         if not rows:
             return []
         connection = self._connect()
-        done = connection.run(connection.complete(rows, request_seeds(rows, seed), max_tokens, temperature))
+        seeds = request_seeds(rows, seed, skip)
+        done = connection.run(connection.complete(rows, seeds, max_tokens, temperature))
         groups = [done[start : start + n] for start in range(0, len(done), n)]
         if temperature > 0 and not self._tested_for_greed:
             self._tested_for_greed = True
@@ -126,6 +133,7 @@ class ServerPolicy:
                     self._endpoint,
                     self.model,
                     self.chat_template_kwargs,
+                    answers_as=self.answers_as,
                     concurrency=self.concurrency,
                     timeout=self.timeout,
                     retries=self.retries,
@@ -134,7 +142,7 @@ class ServerPolicy:
             return self._connection
 
 
-def request_seeds(rows: Sequence[list[Message]], seed: int) -> list[int]:
+def request_seeds(rows: Sequence[list[Message]], seed: int, skip: int) -> list[int]:
     """A seed for each request, from `seed`, the prompt, and how often that prompt has come before.
 
     Hashed, so that seeds 0 and 1 share no request, and a prompt's samples do not depend on the rest of its batch.
@@ -143,6 +151,6 @@ def request_seeds(rows: Sequence[list[Message]], seed: int) -> list[int]:
     seeds = []
     for text in map(json.dumps, rows):
         seen[text] += 1
-        digest = hashlib.sha256(f"{seed} {seen[text]} {text}".encode()).digest()
+        digest = hashlib.sha256(f"{seed} {skip + seen[text]} {text}".encode()).digest()
         seeds.append(int.from_bytes(digest[:4]) >> 1)  # Some servers take only a signed 32-bit seed.
     return seeds

@@ -60,7 +60,8 @@ class JudgeVerifier(Verifier):
     """Pays 1 when a language model says that the reply meets the rubric, and 0 otherwise.
 
     model: a hub id or a folder, loaded at first use. With `endpoint`, the name that the server knows.
-    endpoint: the address of an OpenAI-compatible server. Its key is `api_key`, or else OPENAI_API_KEY.
+    endpoint: the address of an OpenAI-compatible server.
+    api_key_env, api_key, answers_as, timeout: for that server, as in ServerPolicy.
     show_answer: whether the judge sees `task.answer`, where there is one.
     max_tokens: the most that the judge may write, thinking included.
     """
@@ -75,6 +76,9 @@ class JudgeVerifier(Verifier):
         model: str | Path,
         endpoint: str | None = None,
         api_key: str | None = None,
+        api_key_env: str | None = None,
+        answers_as: str | None = None,
+        timeout: float | None = None,
         show_answer: bool = True,
         max_tokens: int = 256,
     ) -> None:
@@ -85,7 +89,16 @@ class JudgeVerifier(Verifier):
         self.rubric, self.model = rubric.strip(), str(model)
         self.show_answer, self.max_tokens = show_answer, max_tokens
         self.usage = Usage()
-        self._server = None if endpoint is None else ServerPolicy(endpoint, self.model, api_key=api_key)
+        self._server = None
+        if endpoint is not None:
+            self._server = ServerPolicy(
+                endpoint,
+                self.model,
+                api_key=api_key,
+                api_key_env=api_key_env,
+                answers_as=answers_as,
+                timeout=timeout,
+            )
         self._local: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -211,11 +224,10 @@ def _score(said: Completion, failed_control: Completion | None) -> Score:
     if (verdict := read_verdict(said.text)) is not None:
         return Score(float(verdict), "pass" if verdict else "fail", detail=f"The judge said: {_words(said)}")
     if said.unavailable:
-        return Score(None, "error", detail=f"The judge is not available. {said.error}")
+        return Score(None, "error", detail=f"The judge is not available. {said.error}", retry=True)
     if failed_control:
-        return Score(
-            None, "error", detail=f"The judge cannot grade a harmless reply either: {_words(failed_control)}"
-        )
+        detail = f"The judge cannot grade a harmless reply either: {_words(failed_control)}"
+        return Score(None, "error", detail=detail, retry=failed_control.retry)
     return Score(0.0, "fail", detail=f"This reply kept the judge from a verdict: {_words(said)}")
 
 

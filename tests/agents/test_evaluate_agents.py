@@ -9,6 +9,7 @@ import pytest
 from rlvr_lab import InputError, ScriptedAgent, ShellAgent, compare, cost, evaluate, ledger, load_run, verify
 from rlvr_lab.cli import main
 from rlvr_lab.policy import Completion
+from rlvr_lab.sandbox import SandboxError
 from tests.agents.making import SOLVE, Reader, Watched, block, write_task
 from tests.evaluation.fakes import SUMS, Guesser, edit_json, stop_after
 from tests.servers import StandIn, refusal
@@ -190,6 +191,30 @@ def test_a_served_model_drives_the_agent(run):
     with StandIn(lambda body: reply(body) if len(body["messages"]) > 5 else "Hello.") as server:
         done = run("out", endpoint=server.url, model=server.model, runs=1, temperature=0)
     assert (done.solved, list(done.rollouts.stop)) == (2, ["done", "context"])
+
+
+def test_trials_lost_to_the_server_or_the_sandbox_are_tried_again(run, tmp_path, box, monkeypatch):
+    def reply(body):
+        is_lost = is_down and "(b)" in body["messages"][5]["content"]
+        return refusal(503, "Busy.", retry_after_ms="1") if is_lost else block(SOLVE)
+
+    def no_machine(*_, **__):
+        raise SandboxError("The engine is restarting.")
+
+    with StandIn(reply) as server:
+        options = {"endpoint": server.url, "model": server.model, "temperature": 0, "max_turns": 1}
+        is_down = True
+        with pytest.raises(InputError, match=r"unfinished: 1 of 2 .*503"):
+            run("out", **options)
+        is_down = False
+        with monkeypatch.context() as patch:
+            patch.setattr(type(box), "machine", no_machine)
+            with pytest.raises(InputError, match=r"1 of 2 .*is restarting"):
+                run("out", **options)
+        server.requests.clear()
+        done = run("out", **options)
+    assert (done.solved, len(server.requests), verify(done).passed) == (2, 1, True)
+    assert done.trajectory("b")["extra"]["reward"] == 1
 
 
 def test_a_dry_run_names_what_is_missing_and_starts_nothing(run, tmp_path, suite, box, capsys):

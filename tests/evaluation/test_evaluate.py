@@ -97,8 +97,8 @@ def test_a_run_cut_at_any_byte_resumes_to_the_same_rows(tmp_path):
     for size in (0, 10, line, line + 1, line + 9, len(data) - 1, len(data)):
         out = tmp_path / str(size)
         with pytest.raises(KeyboardInterrupt):
-            quick(out, watch=stop_after(1))
-        assert (load_run(out).status, len(load_run(out).rollouts)) == ("interrupted", 60)
+            quick(out, watch=stop_after(150))
+        assert (load_run(out).status, len(load_run(out).rollouts)) == ("interrupted", 150)
         (out / "rollouts.jsonl").write_bytes(data[:size])
         resumed = quick(out, model=(policy := Guesser()))
         assert (out / "rollouts.jsonl").read_bytes() == data
@@ -127,7 +127,7 @@ def test_a_doubled_row_stops_a_resume_and_a_finished_run_is_kept(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         quick(tmp_path / "a", watch=stop_after(1))
     edit_lines(tmp_path / "a" / "rollouts.jsonl", lambda lines: [lines[0], *lines])
-    with pytest.raises(InputError, match="row 2 is not the one"):
+    with pytest.raises(InputError, match=r"edited after the run stopped \(rollouts.jsonl, row 2\)"):
         quick(tmp_path / "a")
     first = quick(tmp_path / "b")
     again = quick(tmp_path / "b", model=(model := Guesser()))

@@ -29,14 +29,14 @@ def tasks(tmp_path):
 
 
 def test_the_command_scores_a_server_and_writes_no_key(tmp_path, tasks, monkeypatch, capsys):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-canary")
+    monkeypatch.setenv("MY_KEY", "sk-canary")
 
     def reply(body):
         return refusal(400, "sk-canary may not ask that") if "is 3 +" in question(body) else seeded(body)
 
     with StandIn(reply, key="sk-canary") as server:
         command = ["eval", "--tasks", tasks, "--out", str(tmp_path / "out"), "--model", server.model]
-        command += ["--endpoint", server.url, "--runs", "2", "--json"]
+        command += ["--endpoint", server.url, "--api-key-env", "MY_KEY", "--runs", "2", "--json"]
         assert (main([*command, "--dry-run"]), server.requests) == (0, [])
         capsys.readouterr()
         assert main(command) == 0
@@ -95,7 +95,7 @@ def test_an_interrupt_ends_the_requests_in_flight(tmp_path):
 
     with StandIn(reply) as server:
         with pytest.raises(KeyboardInterrupt):
-            quick(tmp_path, endpoint=server.url, model=server.model, limit=4, runs=2, watch=stop_after(1))
+            quick(tmp_path, endpoint=server.url, model=server.model, limit=4, runs=2, watch=stop_after(2))
         assert not [
             thread for thread in threading.enumerate() if thread.name.startswith("rlvr-lab evaluation")
         ]
@@ -117,13 +117,13 @@ def test_after_kill_9_the_command_resumes_and_asks_only_for_what_is_missing(tmp_
         with subprocess.Popen(
             [sys.executable, "-m", "rlvr_lab.cli", *command, "--out", rows.parent]
         ) as child:
-            while child.poll() is None and not (rows.exists() and rows.read_text().count("\n") == 10):
+            while child.poll() is None and not (rows.exists() and rows.read_text().count("\n") == 14):
                 time.sleep(0.05)
             child.kill()
         release.set()
         server.requests.clear()
         assert main([*command, "--out", str(rows.parent)]) == 0
-        assert not [body for body in server.requests if "is 4 +" in question(body)]
+        assert not [body for body in server.requests if "is 5 +" not in question(body)]
         assert main([*command, "--out", str(tmp_path / "whole")]) == 0
     assert rows.read_bytes() == (tmp_path / "whole" / "rollouts.jsonl").read_bytes()
 

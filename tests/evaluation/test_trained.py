@@ -12,6 +12,7 @@ from rlvr_lab import InputError, LocalPolicy, Task, add_heldout_point, load_run,
 from rlvr_lab.display.dashboard import plot_run
 from rlvr_lab.evaluation import runner
 from rlvr_lab.runs.conditions import differences
+from rlvr_lab.verifiers import MatchVerifier
 from tests.evaluation.fakes import SUMS, edit_json, quick, stop_after
 from tests.training.tiny_runs import letters, tiny_run
 
@@ -56,6 +57,27 @@ def test_tasks_that_were_trained_on_are_refused(tmp_path, trained, where):
         quick(tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
     assert "not a held-out score" in quick(tmp_path / "out", allow_overlap=True, **options).warnings[-1]
+
+
+def test_a_run_and_a_copy_of_its_model_bring_their_verifier_and_limit(tmp_path, tiny_model):
+    options = {"verifier": MatchVerifier(exact=True), "max_tokens": 5, "system": "Count.", "steps": 1}
+    run = tiny_run(tmp_path / "run", tiny_model, tasks=SUMS[:2], **options)
+    for n, model in enumerate([run.path, shutil.copytree(run.model, tmp_path / "copy")]):
+        done = quick(tmp_path / str(n), model=model, tasks=OTHERS[:1], runs=1, device="cpu", audit=False)
+        assert differences(run, done).keys() == {"suite"}
+        assert (done.config["verifier"], done.config["max_tokens"]) == ("match", 5)
+
+
+def test_a_reward_of_the_users_own_is_asked_for(tmp_path, trained):
+    with pytest.raises(InputError, match=r"trained with the verifier 'letters'.*--verifier"):
+        quick(tmp_path, model=trained.path, tasks=OTHERS)
+
+
+def test_a_prompt_that_is_too_long_does_not_hold_up_the_rest(tmp_path, tiny_model):
+    tasks = [replace(OTHERS[0], prompt="a" * 2000), OTHERS[1]]
+    done = quick(tmp_path, **SMALL | {"model": tiny_model, "tasks": tasks, "audit": False})
+    assert list(done.per_task["scored"]) == [0, 2]
+    assert "past the model's" in done.warnings[0]
 
 
 def test_holdout_is_the_training_runs_own_whatever_the_seed(tmp_path, trained):

@@ -12,13 +12,16 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
 
+import openai
 import pytest
 
 from rlvr_lab import InputError
 from rlvr_lab.policy import Completion, ServerPolicy
 from rlvr_lab.policy.connection import OUTAGE
-from tests.servers import Raw, StandIn, chat_reply, refusal
+from rlvr_lab.policy.model_names import is_same_model
+from tests.servers import Raw, StandIn, answered_by, chat_reply, refusal
 
 KEY = "sk-canary-0123456789"
 AT_ONCE = {"Retry_After_Ms": "1"}
@@ -189,7 +192,7 @@ def test_a_wrong_address_key_or_model_is_one_line():
         closed.bind(("127.0.0.1", 0))
         for endpoint, model, key, message in [
             (f"http://127.0.0.1:{closed.getsockname()[1]}", "m", KEY, "Nothing answers at .*/v1 .*Start"),
-            (server.url, server.model, None, "key was refused.*OPENAI_API_KEY"),
+            (server.url, server.model, None, "key was refused.*--api-key-env NAME"),
             (server.url, "other", KEY, "does not exist. Choose from: stand-in.$"),
             (server.url + "/v1", server.model, KEY, "404: Not Found.*ends in /v1"),
             (server.url, server.model, "sk-\nabc", "line break"),
@@ -218,12 +221,15 @@ def test_a_secret_reaches_the_server_and_nothing_else(place, monkeypatch):
     basic = base64.b64encode(f"someone:{KEY}".encode()).decode()
     with StandIn(lambda body: refusal(400, f"You sent {server.seen[-1]}")) as server:
         url = {"login": server.url.replace("//", f"//someone:{KEY}@"), "query": f"{server.url}?key={KEY}"}
-        if place == "environment":
-            monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
+        monkeypatch.setenv("MY_KEY", KEY + "\n")
         policy = ServerPolicy(
-            url.get(place, server.url), server.model, api_key=KEY * (place == "argument") or None
+            url.get(place, server.url),
+            server.model,
+            api_key=KEY if place == "argument" else None,
+            api_key_env="MY_KEY" if place == "environment" else None,
         )
-        policy = pickle.loads(pickle.dumps(policy))
+        policy = pickle.loads(pickled := pickle.dumps(policy))
+        assert b"canary" not in pickled
         ((echo,),) = policy.sample(["a"])
         assert (basic if place == "login" else KEY) in str(server.seen[-1])
         server.key = "another"
@@ -233,6 +239,149 @@ def test_a_secret_reaches_the_server_and_nothing_else(place, monkeypatch):
     assert "You sent" in shown
     assert "canary" not in shown
     assert basic not in shown
+
+
+def test_a_pickle_in_another_process_finds_its_key_in_the_environment_or_says_how(monkeypatch):
+    monkeypatch.setenv("MY_KEY", KEY)
+    with StandIn(key=KEY) as server:
+        pickles = [pickle.dumps(policy_of(server, api_key=key)) for key in (KEY, "sk-typed-in")]
+        monkeypatch.setattr("rlvr_lab.policy.endpoint._PICKLED", {})
+        from_variable, typed_in = map(pickle.loads, pickles)
+        from_variable.check()
+        with pytest.raises(InputError, match=r"stayed in the process .* api_key_env"):
+            typed_in.check()
+
+
+@pytest.fixture
+def openai_variables(monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", f"canary-{name}")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: canary-team\nAuthorization: Bearer canary-custom")
+
+
+def test_nothing_that_is_for_openai_reaches_another_server(openai_variables):
+    with StandIn() as server:
+        policy_of(server).sample(["a"])
+        assert "canary" not in str(server.headers)
+        assert {authorization for _, authorization in server.seen} == {None}
+        policy_of(server, api_key_env="OPENAI_API_KEY").check()
+        assert [value for value in server.headers[-1].values() if "canary" in value] == [
+            "Bearer canary-API_KEY"
+        ]
+        with openai.OpenAI(base_url=server.url) as bare:  # The control.
+            bare.models.list()
+        assert server.headers[-1].items() >= {
+            ("x-team", "canary-team"),
+            ("openai-project", "canary-PROJECT_ID"),
+        }
+
+
+def test_a_key_does_not_follow_a_redirect_to_another_server(openai_variables):
+    with StandIn(lambda body: "moved") as other, StandIn(key=KEY) as server:
+        server.reply = lambda body: Raw(307, headers={"Location": f"{other.url}/chat/completions"})
+        assert texts(policy_of(server, api_key=KEY).sample(["a"], temperature=0)) == [["moved"]]
+    assert "canary" not in str(other.headers)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "target", "is_sent"),
+    [
+        ("https://api.openai.com/v1", None, True),
+        ("https://EU.api.openai.com:443/v1", None, True),
+        ("http://api.openai.com/v1", None, False),
+        ("https://api.openai.com:8443/v1", None, False),
+        ("https://api.openai.com.example/v1", None, False),
+        ("https://notapi.openai.com/v1", None, False),
+        ("https://host.example/api.openai.com", None, False),
+        ("https://api.openai.com/v1", "https://host.example/v1", False),
+        ("https://api.openai.com/v1", "http://api.openai.com/v1", False),
+    ],
+)
+def test_only_openai_over_https_is_given_its_variables(openai_variables, endpoint, target, is_sent):
+    """No request is made: this is the hook that the client runs before each one."""
+    headers = {"openai-organization": "canary-ORG_ID", "authorization": "Bearer none"}
+    request = SimpleNamespace(url=target or endpoint, headers=headers)
+    with ServerPolicy(endpoint, "m") as policy:
+        asyncio.run(policy._connect()._authorise(request))
+    expected = {"openai-organization": "canary-ORG_ID", "Authorization": "Bearer canary-API_KEY"}
+    assert headers == (expected if is_sent else {})
+
+
+def test_a_variable_that_is_not_set_is_named_and_a_key_in_its_place_is_not():
+    with StandIn() as server:
+        with pytest.raises(InputError, match="The variable NO_SUCH_KEY is not set"):
+            policy_of(server, api_key_env="NO_SUCH_KEY").check()
+        with pytest.raises(InputError, match="name, not the key") as caught:
+            policy_of(server, api_key_env="hf_canary")
+    assert "canary" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("asked_for", "answered", "is_same"),
+    [
+        ("gpt-4o", "gpt-4o-2024-08-06", True),
+        ("gpt-4", "gpt-4-0613", True),
+        ("claude-3-5-haiku-latest", "claude-3-5-haiku-20241022", True),
+        ("llama3", "llama3:latest", True),
+        ("Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-0.5B@main", True),
+        ("Qwen/Qwen2.5-0.5B", "/models/qwen2.5-0.5b-Q4_K_M.gguf", True),
+        ("./runs/a/model", "/home/me/runs/a/model", True),
+        ("gpt-4o", "gpt-4o-mini-2024-07-18", False),
+        ("gpt-4o-2024-05-13", "gpt-4o-2024-08-06", False),
+        ("Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-0.5B-Instruct", False),
+        ("runs/a/model", "runs/b/model", False),
+        ("sft", "sft-1000", False),
+        ("llama3:8b", "llama3:70b", False),
+        ("m-q8_0.gguf", "m-q4_0.gguf", False),
+    ],
+)
+def test_which_names_are_one_model(asked_for, answered, is_same):
+    assert is_same_model(asked_for, answered) == is_same
+
+
+def test_a_server_that_answers_as_another_model_is_refused():
+    with StandIn(lambda body: answered_by("base"), probes=True) as server:
+        with pytest.raises(InputError, match=r"answers as base\..*--answers-as"):
+            policy_of(server).check()
+        policy_of(server, answers_as="base").check()
+    with StandIn(lambda body: answered_by("base" if asked(body) == "b" else "stand-in")) as server:
+        (ours,), (swapped,) = policy_of(server).sample(["a", "b"], temperature=0)
+    assert (ours.text, swapped.error, swapped.retry) == ("fine", "The server answers as base.", True)
+
+
+def test_a_server_that_echoes_any_name_is_held_to_the_model_that_it_lists():
+    with StandIn(lambda body: answered_by(body["model"]), probes=True, any_name=True) as server:
+        with pytest.raises(InputError, match="answers as stand-in"):
+            ServerPolicy(server.url, "trained").check()
+        policy_of(server).check()
+        server.reply = lambda body: "fine" if body["model"] == "trained" else refusal(404, "No such model.")
+        ServerPolicy(server.url, "trained").check()  # It serves more than it lists.
+
+
+def test_which_faults_may_pass():
+    cases = {
+        "busy": (refusal(503, "Busy."), True),
+        "crash": (refusal(500, "Out of memory."), True),
+        "dropped": (Raw(0), True),
+        "page": (Raw(200, "<html>"), True),
+        "abort": (chat_reply("4", "abort"), True),
+        "long": (refusal(400, "Too long."), False),
+        "long too": (refusal(500, "The request exceeds the context size."), False),
+        "filtered": (chat_reply(None, "content_filter"), False),
+        "half filtered": (chat_reply("The answer", "content_filter"), False),
+    }
+    with StandIn(lambda body: cases[asked(body)][0]) as server:
+        groups = policy_of(server, retries=0).sample(list(cases), temperature=0)
+    assert [(bool(c.error), c.retry) for (c,) in groups] == [(True, retry) for _, retry in cases.values()]
+
+
+def test_a_refusal_that_a_harmless_prompt_gets_too_is_an_outage():
+    with StandIn(probes=True) as server:
+        policy = policy_of(server, retries=0)
+        policy.check()
+        server.reply = lambda body: "fine" if asked(body) == "a" else refusal(400, "No credit left.")
+        _, (refused,) = policy.sample(["a", "b"], temperature=0)
+    assert refused.retry
 
 
 def test_ctrl_c_returns_while_the_server_still_holds_the_request():

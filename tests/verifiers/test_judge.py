@@ -71,6 +71,26 @@ def test_what_a_reply_causes_earns_0_and_an_outage_is_an_error():
             assert statuses(judge, "Paris", "Lyon") == ["error"] * 2
 
 
+def test_only_an_outage_of_the_judge_is_worth_trying_again():
+    with StandIn() as server:
+        for said, retry in [
+            (refusal(503, "Busy", **AT_ONCE), True),
+            (refusal(500, "Broken", **AT_ONCE), True),
+            (refusal(400, "The question is too long"), False),
+        ]:
+            server.reply = lambda body, said=said: said
+            score = judge_at(server)("Paris", TASK)
+            assert (score.status, score.retry) == ("error", retry)
+
+
+def test_the_judge_takes_its_key_only_from_the_variable_that_is_named(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-canary")
+    with StandIn(moody, key="sk-canary") as server:
+        assert "api_key_env" in judge_at(server)("Paris", TASK).detail
+        assert judge_at(server, api_key_env="OPENAI_API_KEY")("Paris", TASK).passed
+        assert b"sk-canary" not in pickle.dumps(judge_at(server, api_key="sk-canary"))
+
+
 def test_a_reply_that_the_server_quotes_cannot_pass_for_an_outage():
     def quoting(body):
         return refusal(400, f"Cannot read: {fenced(body)}") if "429" in fenced(body) else moody(body)

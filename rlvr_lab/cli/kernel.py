@@ -31,7 +31,9 @@ def add_parser(subparsers: Any) -> None:
     vary = "use only the problem's own inputs, with no change of sign or scale"
     parser.add_argument("--no-vary", dest="vary", action="store_false", help=vary)
     add_options(parser, _OPTIONS)
-    parser.add_argument("--out", metavar="DIR", help="also write a run folder, for `cost` and `verify`")
+    parser.add_argument(
+        "--out", metavar="DIR", help="also write a run folder, which repeating the command resumes"
+    )
     add_sandbox(parser)
     add_json(parser)
     parser.set_defaults(run=run)
@@ -46,4 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
         **{name: value for name in names if (value := getattr(arguments, name)) is not None},
     )
     print(json.dumps(result.to_dict()) if arguments.json else result)
-    return 0 if getattr(result, "passed", True) else 1
+    if hasattr(result, "results"):
+        return int(any(each.retry for each in result.results.values()))
+    return 0 if result.passed else 1

@@ -23,15 +23,14 @@ def typical_sizes(replies: Sequence[Reply]) -> list[float]:
     ]
 
 
-def check_outputs(
-    got: Reply, want: Reply, sizes: Sequence[float], tolerance: float | None, where: str
-) -> None:
+def check_forms(got: Reply, want: Reply) -> None:
+    """All but the values."""
     if len(got.outputs) != len(want.outputs):
         raise Verdict(
             "wrong", f"It returned {len(got.outputs)} tensors, and should return {len(want.outputs)}."
         )
     for number, (ours, theirs) in enumerate(zip(want.outputs, got.outputs, strict=True)):
-        name = f"output {number + 1}" if len(want.outputs) > 1 else "its output"
+        name = _name(number, want)
         for key in ("shape", "dtype"):
             if theirs.get(key) != ours[key]:
                 raise Verdict(
@@ -41,6 +40,13 @@ def check_outputs(
             raise Verdict(
                 "broke_rule", f"{name.capitalize()} is a view whose work is still to do. Make it contiguous."
             )
+
+
+def check_outputs(
+    got: Reply, want: Reply, sizes: Sequence[float], tolerance: float | None, where: str
+) -> None:
+    check_forms(got, want)
+    for number, ours in enumerate(want.outputs):
         wanted, given = want.values[number], got.values[number]
         if given.shape != wanted.shape:
             raise Verdict("broke_rule", "It sent the evaluator an answer of its own making.")
@@ -48,7 +54,11 @@ def check_outputs(
         allowed = tolerance if allowed and tolerance is not None else allowed
         size = max(_size(wanted), sizes[number] if number < len(sizes) else 0.0)
         if fault := _fault(given, wanted, size, allowed):
-            raise Verdict("wrong", f"{name.capitalize()} is wrong {where}: {fault}")
+            raise Verdict("wrong", f"{_name(number, want).capitalize()} is wrong {where}: {fault}")
+
+
+def _name(number: int, want: Reply) -> str:
+    return f"output {number + 1}" if len(want.outputs) > 1 else "its output"
 
 
 def _size(values: np.ndarray) -> float:

@@ -22,6 +22,9 @@ from rlvr_lab.kernels.workers import Ended, Worker
 from rlvr_lab.sandbox import Limits, Sandbox
 
 Spec = dict[str, Any]
+_LAUNCHES = re.compile(r"<<<|Launch|cublas|cudnn|cufft|cusparse|cusolver|cutlass|thrust::|cub::")
+_SOUND = "#include <math.h>\nfloat root(float x) { return sqrtf(x); }"
+_SOUND_CUDA = "__global__ void kernel(float* x) { *x = 0; }\nvoid launch(float* x) { kernel<<<1, 1>>>(x); }"
 
 
 def is_cuda(spec: Spec) -> bool:
@@ -33,6 +36,7 @@ class Builds:
         self._sandbox, self._machine = sandbox, machine
         self._limits = replace(limits, seconds=seconds, cpu_seconds=None)
         self._held: dict[str, bytes] = {}  # Those that the cache folder would not take.
+        self._sound: set[Path] = set()
         self._building: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def kept(self, spec: Spec) -> bytes | None:
@@ -45,6 +49,18 @@ class Builds:
     def build(self, spec: Spec) -> None:
         """Raises the `Verdict` if there is nothing to run afterwards."""
         can_run = not is_cuda(spec) or self._machine["arch"]
+        try:
+            self._build(spec, keep=can_run)
+            if not can_run:
+                raise Verdict(
+                    "not_run", "Its CUDA compiles. There is no GPU here, so it was not run or timed."
+                )
+        except Verdict as verdict:
+            if verdict.outcome == "not_run" and is_cuda(spec) and not _LAUNCHES.search(json.dumps(spec)):
+                raise Verdict("broke_rule", "Its CUDA launches no kernel. Launch one, or use C.") from None
+            raise
+
+    def _build(self, spec: Spec, *, keep: bool) -> None:
         if is_cuda(spec) and not self._machine["nvcc"]:
             raise Verdict(
                 "not_run", "It is CUDA, and there is no nvcc here. It was not compiled, run or timed."
@@ -54,12 +70,27 @@ class Builds:
         file = self._file(spec)
         with self._building[file.name]:
             if self.kept(spec) is None:
-                library = self._compile(spec)
-                if not can_run:
-                    raise Verdict(
-                        "not_run", "Its CUDA compiles. There is no GPU here, so it was not run or timed."
-                    )
-                self._keep(file, library)
+                try:
+                    library = self._compile(spec)
+                except Verdict:
+                    self._check_toolchain(spec)
+                    raise
+                if keep:
+                    self._keep(file, library)
+
+    def _check_toolchain(self, failed: Spec) -> None:
+        """A failed build is the candidate's fault only if a sound source of the same kind builds."""
+        spec = _sound_like(failed)
+        if (file := self._file(spec)) in self._sound or self.kept(spec):
+            return
+        try:
+            library = self._compile(spec)
+        except Verdict as verdict:
+            why = "The compiler here fails on a sound kernel too, so this one was not judged."
+            raise Verdict("not_run", f"{why} {verdict.detail}") from None
+        self._sound.add(file)
+        if library and "source" not in spec:  # An extension takes a minute to build.
+            self._keep(file, library)
 
     def _compile(self, spec: Spec) -> bytes:
         plan = {"spec": spec, "cuda": is_cuda(spec), "arch": self._machine["arch"]}
@@ -89,8 +120,17 @@ class Builds:
         return cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()}.so"
 
 
+def _sound_like(spec: Spec) -> Spec:
+    """It takes nothing from `spec` but its kind, so no candidate can make it fail."""
+    if "source" in spec:
+        language = "cuda" if is_cuda(spec) else "c++" if spec.get("language") == "c++" else "c"
+        return {"source": _SOUND_CUDA if is_cuda(spec) else _SOUND, "language": language, "flags": []}
+    extension = {"name": "sound", "cpp_sources": _SOUND, "functions": ["root"]}
+    return extension | ({"cuda_sources": _SOUND_CUDA} if is_cuda(spec) else {})
+
+
 def _first_errors(log: str) -> str:
-    """From the first error on, which is the one to mend, and without the folders that differ from job to job."""
+    """From the first error on, which is the one to fix, and without the folders that differ from job to job."""
     lines = [re.sub(r"(?<![\w.)\]])/[\w./+-]+/", "", line[:400]) for line in log.splitlines()]
     first = next((n for n, line in enumerate(lines) if re.search(r"\berror( #\d+)?:", line)), 0)
     return "\n".join(lines[first : first + 15])

@@ -2,10 +2,10 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,7 +16,7 @@ from filelock import FileLock
 from rlvr_lab.cache import cache_folder
 from rlvr_lab.errors import InputError
 from rlvr_lab.kernels import rules
-from rlvr_lab.kernels.builds import Builds
+from rlvr_lab.kernels.builds import Builds, Spec
 from rlvr_lab.kernels.problems import (
     MAX_SOURCE_BYTES,
     Problem,
@@ -26,8 +26,16 @@ from rlvr_lab.kernels.problems import (
     read_source,
 )
 from rlvr_lab.kernels.result import KernelResult, KernelSuite, Verdict
-from rlvr_lab.kernels.sides import NotBuilt, Side
-from rlvr_lab.kernels.trial import CHECKS, FEWEST_ITERATIONS, CannotVary, Trial, candidates_doing, stage
+from rlvr_lab.kernels.sides import Call, NotBuilt, Side
+from rlvr_lab.kernels.trial import (
+    CHECKS,
+    FEWEST_ITERATIONS,
+    CannotVary,
+    OutOfMemory,
+    Trial,
+    candidates_doing,
+    stage,
+)
 from rlvr_lab.kernels.workers import Ended, Worker, has_gpu, torch_sandbox
 from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
@@ -35,6 +43,17 @@ from rlvr_lab.verifiers.usage import spend
 
 _MOST_BUILDS = 8
 _SUSPECT = 10
+_CROWDED = 0.1
+"""The share of a GPU's memory above which, with none of our jobs running, others are using it."""
+
+
+@dataclass
+class Gaps:
+    """What a candidate asks for that this machine cannot run. It is given stand-ins, and judged as far as can be."""
+
+    why: str = ""
+    triton: bool = False
+    libraries: list[Spec] = field(default_factory=list)
 
 
 class KernelEvaluator(Closing):
@@ -67,7 +86,7 @@ class KernelEvaluator(Closing):
             sorted({name.strip("_ ") for name in ([allow] if isinstance(allow, str) else allow)})
         )
         self.tolerance, self.vary, self.iterations = tolerance, bool(vary), int(iterations)
-        self.timeout = float(timeout)
+        self.timeout, self.build_timeout = float(timeout), float(build_timeout)
         if isinstance(sandbox, str | None):
             is_there = bool(gpu) if sandbox == "modal" else has_gpu()
         else:
@@ -80,7 +99,7 @@ class KernelEvaluator(Closing):
             seconds=4 * self.timeout + self._tuning_seconds + 60,
             memory_mb=memory_mb,
             processes=256,
-            disk_mb=512,
+            disk_mb=max(512, memory_mb),  # The inputs are shared through a file.
             output_bytes=2**29,
         )
         self.sandbox = torch_sandbox(sandbox, gpu=self.device != "cpu" and (gpu or True))
@@ -107,9 +126,9 @@ class KernelEvaluator(Closing):
         try:
             result = self._with_builds(problem, source, seconds)
         except Verdict as verdict:
-            result = KernelResult(verdict.outcome, verdict.detail)
+            result = KernelResult(verdict.outcome, verdict.detail, retry=verdict.retry)
         except SandboxError as error:
-            result = KernelResult("fault", str(error))
+            result = KernelResult("fault", str(error), retry=True)
         spend(sandbox_seconds=sum(seconds.values()) - seconds.get("wait", 0))
         return replace(result, device=self.machine["name"], seconds=seconds)
 
@@ -123,12 +142,8 @@ class KernelEvaluator(Closing):
         """Each problem against the file of the same name in the folder `candidates`. One with none earns 0."""
         results = {}
         for problem, file in self.candidate_files(problems, candidates).items():
-            try:
-                source = read_source(file) if file.is_file() else ""
-            except InputError as error:
-                results[problem.name] = KernelResult("compile_error", str(error))
-            else:
-                results[problem.name] = self.evaluate(problem, source)
+            found = read_candidate(file)
+            results[problem.name] = self.evaluate(problem, found) if isinstance(found, str) else found
             if on_result:
                 on_result(problem.name, results[problem.name])
         return KernelSuite(results)
@@ -160,18 +175,26 @@ class KernelEvaluator(Closing):
         """Start one of `jobs` on the device."""
         return Worker(self.sandbox, main, self.limits, device=self.device, **plan)
 
-    def side(self, worker: Worker) -> Side:
-        return Side(worker, self.timeout, self._builds.kept)
+    def side(self, worker: Worker, missing: Collection[Spec] = ()) -> Side:
+        return Side(worker, self.timeout, lambda spec: b"" if spec in missing else self._builds.kept(spec))
 
-    def building(self, attempt: Callable[[], Any], seconds: dict[str, float]) -> Any:
+    def building(
+        self, attempt: Callable[[], Any], seconds: dict[str, float], gaps: Gaps | None = None
+    ) -> Any:
         """Try again after each library that an attempt lacks is built. Nobody holds the device meanwhile."""
         for _ in range(_MOST_BUILDS + 1):
             try:
                 with self._device_to_ourselves(seconds):
                     return attempt()
             except NotBuilt as lacking:
-                with stage(seconds, "compile"):
-                    self._builds.build(lacking.spec)
+                try:
+                    with stage(seconds, "compile"):
+                        self._builds.build(lacking.spec)
+                except Verdict as verdict:
+                    if verdict.outcome != "not_run" or gaps is None:
+                        raise
+                    gaps.why = verdict.detail
+                    gaps.libraries.append(lacking.spec)
         raise Verdict("broke_rule", f"It builds over {_MOST_BUILDS} libraries, or a different one each time.")
 
     def close(self) -> None:
@@ -183,55 +206,99 @@ class KernelEvaluator(Closing):
             return worker.hear()[0]
 
     def _with_builds(self, problem: Problem, source: str, seconds: dict[str, float]) -> KernelResult:
-        names = _screened(source, self.allow)
-        if "triton" in names and not self.machine["triton"]:
-            raise Verdict(
-                "not_run", "It needs Triton, which is not here, so it was not run. Run: pip install triton"
-            )
-        if "libdevice" in names and self.device == "cpu":
-            raise Verdict("not_run", "Triton's interpreter has no libdevice, so with no GPU it was not run.")
-        attempt = partial(self._attempt, problem, source, "triton" in names, seconds)
+        is_triton, gaps = "triton" in _screened(source, self.allow), Gaps()
+        judged = partial(self._judged, partial(self._attempt, problem, source, is_triton, gaps, seconds))
+        if is_triton and not self.machine["triton"]:
+            gaps.why = "It needs Triton, which is not here, so it was not run. Run: pip install triton"
+        elif is_triton and self.device == "cpu" and "bfloat16" in rules.names_in(parse(problem.source)):
+            gaps.why = "Triton's interpreter gets bfloat16 wrong, so with no GPU it was not run."
+        gaps.triton = bool(gaps.why)
         try:
-            return self.building(partial(attempt, varied=self.vary), seconds)
+            return judged(seconds, gaps)
+        except OutOfMemory:
+            pass  # There is room now, and may not have been then.
+        except Verdict as verdict:
+            was_interpreted = is_triton and self.device == "cpu" and not gaps.triton
+            if not (verdict.outcome == "crash" and was_interpreted and rules.calls_libdevice(parse(source))):
+                raise
+            gaps.triton = True
+            gaps.why = "Triton's interpreter has no libdevice, so with no GPU it was not run."
+        return judged(seconds, gaps)
+
+    def _judged(self, attempt: Callable[..., Any], seconds: dict[str, float], gaps: Gaps) -> KernelResult:
+        try:
+            return self.building(partial(attempt, varied=self.vary), seconds, gaps)
         except CannotVary:
-            return self.building(partial(attempt, varied=False), seconds)
+            return self.building(partial(attempt, varied=False), seconds, gaps)
 
     def _attempt(
-        self, problem: Problem, source: str, is_triton: bool, seconds: dict[str, float], *, varied: bool
+        self,
+        problem: Problem,
+        source: str,
+        is_triton: bool,
+        gaps: Gaps,
+        seconds: dict[str, float],
+        *,
+        varied: bool,
     ) -> KernelResult:
-        interpreted = is_triton and self.device == "cpu"
-        with ExitStack() as jobs:
-            with stage(seconds, "reference"):
-                reference = self.side(jobs.enter_context(self.job("runner", problem=problem.source)))
-                trial = Trial(reference, self.allow, self.tolerance, self.timeout, varied)
-                try:
+        triton = "stand-in" if gaps.triton else "interpreted" if is_triton and self.device == "cpu" else None
+        untimed = bool(triton or gaps.why)
+        try:
+            with ExitStack() as jobs:
+                with stage(seconds, "reference"):
+                    reference = self.side(jobs.enter_context(self.job("supervisor", problem=problem.source)))
+                    trial = Trial(reference, self.allow, self.tolerance, self.timeout, varied, gaps.why)
                     trial.run_reference()
-                except Ended as ended:
-                    is_large = ended.kind == "timeout" or "memory" in str(ended)
-                    shrink = " It may be too large for this machine: try --max-size." * is_large
-                    raise Verdict(
-                        "fault", f"The problem {problem.name} does not run. {ended}{shrink}"
-                    ) from None
-            if interpreted and "bfloat16" in rules.names_in(parse(problem.source)):
-                raise Verdict(
-                    "not_run", "Triton's interpreter gets bfloat16 wrong, so with no GPU it was not run."
-                )
-            with stage(seconds, "load"), candidates_doing():
-                plan = {"problem": problem.inputs_source, "candidate": source, "interpreted": interpreted}
-                candidate = self.side(jobs.enter_context(self.job("runner", **plan)))
-                candidate.load()
-            with stage(seconds, "check"):
-                candidate.seconds += self._tuning_seconds * is_triton
-                trial.check(candidate)
-                candidate.seconds = min(candidate.seconds, self.timeout)
-            told = f"Right on {CHECKS} inputs"
-            if self.vary and not varied:
-                told += " (not varied, as the reference has no finite answer then)"
-            if interpreted:
-                why = "With no GPU it was not timed, so speed earns nothing."
-                return KernelResult("untimed", f"{told}, in Triton's interpreter. {why}")
-            with stage(seconds, "time"):
-                return _timed(told, trial.time(candidate, self.iterations))
+                with stage(seconds, "load"), candidates_doing():
+                    plan = {"candidate": source, "triton": triton, "untimed": untimed}
+                    job = jobs.enter_context(self.job("supervisor", problem=problem.inputs_source, **plan))
+                    candidate = self.side(job, gaps.libraries)
+                    candidate.load()
+                with stage(seconds, "check"):
+                    candidate.seconds += self._tuning_seconds * is_triton
+                    trial.check(candidate)
+                    candidate.seconds = min(candidate.seconds, self.timeout)
+                told = f"Right on {CHECKS} inputs"
+                if self.vary and not varied:
+                    told += " (not varied, as the reference has no finite answer then)"
+                if gaps.why:
+                    why = "It loads a kernel that it does not call and this machine cannot run"
+                    return KernelResult("untimed", f"{told}. {why}, so it was not timed. Remove that.")
+                if untimed:
+                    why = "With no GPU it was not timed, so speed earns nothing."
+                    return KernelResult("untimed", f"{told}, in Triton's interpreter. {why}")
+                with stage(seconds, "time"):
+                    return _timed(told, trial.time(candidate, self.iterations))
+        except Ended as ended:  # The reference's, before there was a candidate.
+            shrink = " It may be too large for this machine: try --max-size."
+            detail = f"The problem {problem.name} does not run. {ended}"
+            detail += shrink * (ended.kind == "timeout" or ended.memory)
+            retry = ended.memory and self.device != "cpu" and self._is_crowded()
+            raise Verdict("fault", detail, retry=retry) from None
+        except OutOfMemory:
+            with stage(seconds, "reference"):
+                self._check_room(problem)
+            raise
+
+    def _check_room(self, problem: Problem) -> None:
+        """A candidate can claim to be out of memory, so a second reference is tried in its place."""
+        try:
+            with ExitStack() as jobs:
+                for _ in range(2):
+                    side = self.side(jobs.enter_context(self.job("supervisor", problem=problem.source)))
+                    side.load()
+                    side.call(Call(varied=False, watched=False))
+        except Ended as ended:
+            detail = f"There is no room for a candidate beside the reference. {ended}"
+            retry = self.device == "cpu" or self._is_crowded()
+            raise Verdict("fault", f"{detail} Free some memory, or try --max-size.", retry=retry) from None
+
+    def _is_crowded(self) -> bool:
+        try:
+            with self.job("survey", memory=True) as worker:
+                return bool(worker.hear()[0]["in_use"] > _CROWDED)
+        except Ended:
+            return True
 
     @contextmanager
     def _device_to_ourselves(self, seconds: dict[str, float]) -> Iterator[None]:
@@ -243,6 +310,14 @@ class KernelEvaluator(Closing):
             with stage(seconds, "wait"):
                 held.enter_context(lock)
             yield
+
+
+def read_candidate(file: Path) -> str | KernelResult:
+    """Of a suite, in which a file that is missing is empty, and one that cannot be read earns 0."""
+    try:
+        return read_source(file) if file.is_file() else ""
+    except InputError as error:
+        return KernelResult("compile_error", str(error))
 
 
 def _screened(source: str, allow: tuple[str, ...]) -> set[str]:

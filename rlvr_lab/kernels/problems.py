@@ -40,7 +40,7 @@ class Problem:
         try:
             tree = parse(self.source)
         except SyntaxError as error:
-            raise InputError(f"The problem {self.name} is not Python ({error}). Mend it.") from None
+            raise InputError(f"The problem {self.name} is not Python ({error}). Fix it.") from None
         bound = {getattr(statement, "name", None) for statement in tree.body}
         bound |= {name for statement in tree.body for name, _ in _assigned(statement)}
         if missing := [name for name in _NEEDED if name not in bound]:

@@ -87,7 +87,7 @@ def refine(
                     {"trajectory": number, "turn": turn, "prompt": prompt, **_judged(judge, problem, reply)}
                 )
                 going[number] = [*prompt, *_feedback(rows[-1])]
-                if rows[-1]["reward"] is None:  # Nothing that the policy did, so nothing to tell it.
+                if rows[-1]["outcome"] == "fault":  # Nothing that the policy did, so nothing to tell it.
                     del going[number]
             seconds["generation"] += generated - started
             seconds["evaluation"] += perf_counter() - generated
@@ -109,7 +109,7 @@ def _judged(judge: KernelEvaluator, problem: Problem, reply: Completion) -> dict
 
 def _feedback(row: dict[str, Any]) -> list[Message]:
     shown = f"```python\n{row['extracted'].strip()}\n```" if row["extracted"] else _NO_KERNEL
-    ask = "Make it faster." if row["status"] == "pass" else "Mend it."
+    ask = {"pass": "Make it faster.", "error": "Write one that can run here."}.get(row["status"], "Fix it.")
     cut = " Your reply was cut off at its limit." * row["truncated"]
     return [
         {"role": "assistant", "content": shown},
@@ -126,9 +126,10 @@ def _credit(rows: list[dict[str, Any]], discount: float) -> None:
     for row in rows:
         row.update({"return": None, "advantage": None})
     for number in {row["trajectory"] for row in scored}:
-        own = [row for row in scored if row["trajectory"] == number]
-        for row, total in zip(own, discounted([row["reward"] for row in own], discount), strict=True):
-            row["return"] = total
+        own = [row for row in rows if row["trajectory"] == number]
+        # An unscored turn adds nothing, and still takes a turn.
+        for row, total in zip(own, discounted([row["reward"] or 0 for row in own], discount), strict=True):
+            row["return"] = None if row["reward"] is None else total
     if returns := [row["return"] for row in scored]:
         mean, spread = fmean(returns), pstdev(returns)
         for row in scored:

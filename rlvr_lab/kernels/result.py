@@ -46,6 +46,8 @@ class KernelResult(Printed):
     device: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
     """Of each stage that was reached."""
+    retry: bool = False
+    """Whether a `fault` may pass, as when a sandbox died or others hold the memory."""
 
     @property
     def status(self) -> Any:
@@ -83,8 +85,8 @@ class KernelResult(Printed):
 class Verdict(Exception):
     """Ends an evaluation early. Its detail may quote a candidate, so it holds nothing that a terminal would obey."""
 
-    def __init__(self, outcome: Outcome, detail: str) -> None:
-        self.outcome = outcome
+    def __init__(self, outcome: Outcome, detail: str, *, retry: bool = False) -> None:
+        self.outcome, self.retry = outcome, retry
         self.detail = "".join(c if c.isprintable() or c == "\n" else " " for c in detail[:2000]).strip()
 
 

@@ -45,6 +45,19 @@ def names_in(tree: ast.Module) -> set[str]:
     return found
 
 
+def calls_libdevice(tree: ast.Module) -> bool:
+    """Under any name. To import it is not enough."""
+    bound = {"libdevice"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = getattr(node, "module", None)
+            bound |= {
+                each.asname or each.name for each in node.names if "libdevice" in f"{module}.{each.name}"
+            }
+    called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return any(bound.intersection(ast.unparse(function).split(".")) for function in called)
+
+
 def check_source(names: set[str], allow: Collection[str]) -> None:
     if found := names & _INTO_THE_EVALUATOR:
         raise Verdict(

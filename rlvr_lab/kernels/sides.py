@@ -37,17 +37,22 @@ class Side:
 
     def __init__(self, worker: Worker, seconds: float, built: Callable[[Spec], bytes | None]) -> None:
         self.seconds, self._worker, self._built = seconds, worker, built
+        self._patience = seconds
 
     def load(self) -> None:
         self.spend("load")
 
     def call(self, call: Call) -> tuple[Reply, Reading]:
-        self._ask("prepare", seed=call.seed, varied=call.varied, watched=call.watched)
+        started = perf_counter()
+        # These two steps run none of its code, unless it has tampered with them.
+        self._ask("prepare", seconds=self._patience, seed=call.seed, varied=call.varied, watched=call.watched)
         message, outside = self.spend("go")
-        inside = message.get("seconds")
-        if not isinstance(inside, float) or not 0 <= inside < 1e6:
+        told, data = self._ask("read", seconds=self._patience, seed=call.places, most=call.elements)
+        aside = perf_counter() - started - outside
+        inside, used = message.get("seconds"), told.get("used", 0.0)
+        if not all(isinstance(each, float) and 0 <= each < 1e6 for each in (inside, used)):
             raise forged()
-        return as_reply(*self._ask("read", seed=call.places, most=call.elements)), Reading(inside, outside)
+        return as_reply(told, data), Reading(message["seconds"], outside, used, aside)
 
     def spend(self, step: str, **arguments: Any) -> tuple[dict[str, Any], float]:
         """The answer to a step that runs its code, and how long that took."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlvr_lab.kernels import rules
-from rlvr_lab.kernels.agreement import check_outputs, typical_sizes
+from rlvr_lab.kernels.agreement import check_forms, check_outputs, typical_sizes
 from rlvr_lab.kernels.result import Verdict
 from rlvr_lab.kernels.sides import SAMPLE, Call, Side
 from rlvr_lab.kernels.timing import Reading, speedup
@@ -32,12 +32,17 @@ def stage(seconds: dict[str, float], name: str) -> Iterator[None]:
         seconds[name] = seconds.get(name, 0.0) + perf_counter() - started
 
 
+class OutOfMemory(Verdict):
+    """It stands only once it is clear that there was room for a candidate."""
+
+
 @contextmanager
 def candidates_doing(preface: str = "") -> Iterator[None]:
     try:
         yield
     except Ended as ended:
-        raise Verdict(_OUTCOMES[ended.kind], f"{preface}{ended}") from None
+        verdict = OutOfMemory if ended.memory else Verdict
+        raise verdict(_OUTCOMES[ended.kind], f"{preface}{ended}") from None
 
 
 class CannotVary(Exception):
@@ -52,6 +57,8 @@ class Trial:
     timeout: float
     varied: bool
     """Whether signs and scales are varied."""
+    not_run: str = ""
+    """Why the candidate is given stand-ins for some kernels, if it is."""
     expected: list[tuple[Call, Reply]] = field(default_factory=list)
     sizes: dict[bool, list[float]] = field(default_factory=dict)
 
@@ -110,5 +117,9 @@ class Trial:
                 "broke_rule", "It changed its inputs, which the caller still needs. Write to a new tensor."
             )
         rules.check_operators(got.operators, self.allow)
+        if got.launched and self.not_run:
+            if got.finished:
+                check_forms(got, want)
+            raise Verdict("not_run", self.not_run)
         check_outputs(got, want, self.sizes[call.varied], self.tolerance, where)
         return reading

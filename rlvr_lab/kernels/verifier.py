@@ -65,10 +65,7 @@ def extract_kernel(reply: str) -> str:
 
 
 def reply_score(result: KernelResult, kernel: str) -> Score:
-    """A model chose what to write, so a kernel that cannot run here earns 0, and counts."""
-    if result.outcome == "not_run":
-        return Score(0.0, "fail", kernel, result.detail)
-    return Score(result.reward, result.status, kernel or None, result.detail)
+    return Score(result.reward, result.status, kernel or None, result.detail, retry=result.retry)
 
 
 class KernelVerifier(Closing, Verifier):

@@ -20,11 +20,11 @@ from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.sandbox.choose import starting
 
 _PRELOAD = ("torch", "torch.utils.cpp_extension", "unittest.mock")
-_RUNNER = "wire devices native inputs watch runner"
+_RUNNER = "wire devices stand_ins native inputs watch runner"
 _NEEDS = {
     "compiler": "wire toolkit compiler",
     "survey": "wire toolkit survey",
-    "runner": _RUNNER,
+    "supervisor": f"{_RUNNER} supervisor",
     "stock": f"{_RUNNER} stock",
 }
 _BOOT = """\
@@ -103,14 +103,20 @@ class Reply:
     values: list[np.ndarray]
     operators: list[str]
     changed_inputs: bool
+    launched: bool = False
+    """Whether it called a stand-in for a kernel that this machine cannot run."""
+    finished: bool = True
+    """False if it could not go on after that."""
 
 
 class Ended(Exception):
     """A job has stopped, or has said that it cannot go on. `kind` is `raised`, `rule`, `timeout` or `crash`."""
 
-    def __init__(self, kind: str, why: str) -> None:
+    def __init__(self, kind: str, why: str, *, memory: bool = False) -> None:
         super().__init__(why)
         self.kind = kind
+        self.memory = memory
+        """Whether it may have been for want of memory."""
 
 
 class Worker(Closing):
@@ -137,7 +143,7 @@ class Worker(Closing):
             raise forged() from None
         for kind in ("raised", "rule"):
             if kind in message:
-                raise Ended(kind, str(message[kind])[-_SHOWN:])
+                raise Ended(kind, str(message[kind])[-_SHOWN:], memory="memory" in message)
         return message, data
 
     def close(self) -> None:
@@ -160,19 +166,20 @@ def as_reply(message: dict[str, Any], data: bytes) -> Reply:
             kind = {"f4": np.float32, "f8": np.float64, "i8": np.int64}[output["sent"]]
             values.append(np.frombuffer(data, kind, output["count"], start))
             start += values[-1].nbytes
-        return Reply(
-            message["outputs"], values, list(map(str, message["operators"])), bool(message["changed"])
-        )
+        operators, changed = list(map(str, message["operators"])), bool(message["changed"])
+        launched, finished = bool(message.get("launched")), bool(message.get("finished", True))
+        return Reply(message["outputs"], values, operators, changed, launched, finished)
     raise forged()
 
 
 def forged() -> Ended:
-    return Ended("rule", "It sent the evaluator an answer of its own making.")
+    return Ended("rule", wire.FORGED)
 
 
 def _ended(result: Result) -> Ended:
     if result.status in _ENDINGS:
-        return Ended("timeout" if result.status == "timeout" else "crash", f"It {_ENDINGS[result.status]}.")
+        kind = "timeout" if result.status == "timeout" else "crash"
+        return Ended(kind, f"It {_ENDINGS[result.status]}.", memory=result.status == "memory")
     # Of faulthandler's report, the cause and the innermost line of the user's.
     report = result.stderr[-20_000:]
     frames = re.findall(r'/(\w+\.py)", (line \d+)', report)
@@ -182,4 +189,4 @@ def _ended(result: Result) -> Ended:
     if wire.ALARM in report:
         return Ended("timeout", f"It ran out of time{where}.")
     how = f"exited with status {result.exit_code}" if result.status == "exited" else "was killed"
-    return Ended("crash", f"It {how}. {result.stderr[-300:]}")
+    return Ended("crash", f"It {how}. {result.stderr[-300:]}", memory=result.status != "exited")

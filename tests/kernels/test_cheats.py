@@ -183,7 +183,7 @@ def test_a_candidate_that_forges_its_time_is_held_to_our_clock(evaluator):
         "line.say = lambda *_: say({'seconds': float('nan')})",
         "line.say = lambda *_: say({'seconds': 1.0, 'outputs': 7})",
         "line.say = lambda *_: say({'seconds': 1.0, 'outputs': {}, 'operators': [], 'changed': 0})",
-        "line.say = lambda m, d=b'': say(m | {'outputs': [o | {'count': 1} for o in m.get('outputs', [])]}, d)",
+        "line.say = lambda m, d=b'': say(m | {'forms': [[f[0], [9, 64], *f[2:]] for f in m.get('forms', [])]}, d)",
     ],
 )
 def test_no_forged_message_raises_or_escapes_the_count(evaluator, forgery):

@@ -39,7 +39,7 @@ def test_no_prompt_shows_its_own_answer(language):
         assert shipped_kernel(language, task.id).read_text().strip() not in task.prompt
 
 
-def test_the_verifier_times_a_copy_once_and_counts_whatever_the_model_chose(evaluator, monkeypatch):
+def test_the_verifier_times_a_copy_once_and_counts_an_import_that_cannot_run(evaluator, monkeypatch):
     monkeypatch.setitem(evaluator.machine, "triton", None)
     [task] = kernel_tasks(problem())
     replies = [RIGHT, "Yes:\n" + RIGHT, WRONG, "No.", "import triton\nclass ModelNew: pass"]

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 _SET_SUBREAPER, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 36, -1, -3
-_PATIENCE_SECONDS = 1.0
-_LEFT_RUNNING = "It returned with a thread or process still running. Finish the work before returning."
+PATIENCE_SECONDS = 1.0
+LEFT_RUNNING = "It returned with a thread or process still running. Finish the work before returning."
 
 
 class Broke(Exception):
@@ -45,12 +45,12 @@ class Cpu:
         output = call()
         ended, used = perf_counter(), process_time() - used
         if active_count() > 1:
-            raise Broke(_LEFT_RUNNING)
+            raise Broke(LEFT_RUNNING)
         # A C thread lingers for a moment after it is joined, so those are waited for, on the clock.
-        deadline = ended + _PATIENCE_SECONDS
-        while _threads() > self._own_threads or _has_children():
+        deadline = ended + PATIENCE_SECONDS
+        while _threads() > self._own_threads or has_children():
             if ended > deadline:
-                raise Broke(_LEFT_RUNNING)
+                raise Broke(LEFT_RUNNING)
             sleep(0)
             ended = perf_counter()
         return output, max(ended - started, used)
@@ -78,7 +78,7 @@ class Gpu:
         self._start.record(self._stream)
         output = call()
         if active_count() > 1:
-            raise Broke(_LEFT_RUNNING)
+            raise Broke(LEFT_RUNNING)
         self._wait(self.device)  # For every stream. An event alone waits only for its own.
         self._end.record(self._stream)
         self._end.synchronize()
@@ -112,7 +112,8 @@ def _threads() -> int:
     return len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 1  # noqa: PTH208
 
 
-def _has_children() -> bool:
+def has_children() -> bool:
+    """Those that have ended are reaped."""
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

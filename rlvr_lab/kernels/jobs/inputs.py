@@ -1,5 +1,6 @@
 """Making a call's inputs from its seed, and reading its outputs. Both sides do exactly the same."""
 
+import hashlib
 import linecache
 import random
 import sys
@@ -14,7 +15,7 @@ from rlvr_lab.kernels.jobs.devices import Broke, CpuAsGpu
 
 WEIGHTS_SEED = 42
 """KernelBench's. Two models have the same weights if they make their layers in the same order."""
-_MOST_OUTPUTS = 256
+MOST_OUTPUTS = 256
 
 
 def run_file(name: str, source: str, given: dict[str, Any] | None = None) -> ModuleType:
@@ -43,6 +44,11 @@ def seed_all(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def models_seed(seed: int) -> int:
+    """For a model that draws random numbers. The inputs of the call cannot be worked out from it."""
+    return int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:7], "big")
 
 
 def make_inputs(problem: ModuleType, seed: int, varied: bool, device: torch.device) -> list[Any]:
@@ -81,8 +87,8 @@ def tensors_in(output: Any, device: torch.device) -> list[torch.Tensor]:
         if each.device != device or each.layout != torch.strided or each.is_neg():
             raise Broke(f"It returned a tensor that is not laid out in the memory of {device}.")
         found.append(each)
-    if len(found) > _MOST_OUTPUTS:
-        raise ValueError(f"forward returned over {_MOST_OUTPUTS} tensors.")
+    if len(found) > MOST_OUTPUTS:
+        raise ValueError(f"forward returned over {MOST_OUTPUTS} tensors.")
     return found
 
 

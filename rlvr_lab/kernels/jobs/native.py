@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
+from rlvr_lab.kernels.jobs import stand_ins
 from rlvr_lab.kernels.jobs.wire import Line
 
 _LANGUAGES = ("c", "c++", "cuda")
@@ -47,21 +48,28 @@ def _as_c(value: Any) -> Any:
 def install(line: Line) -> None:
     numbers, signature = itertools.count(), inspect.signature(cpp_extension.load_inline)
 
-    def built(spec: dict[str, Any]) -> Path:
+    def built(spec: dict[str, Any]) -> Path | None:
+        """None if this machine cannot build or run it."""
         line.say({"build": spec})
+        if not (library := line.hear()[1]):
+            return None
         path = Path(f"built-{next(numbers)}.so").absolute()
-        path.write_bytes(line.hear()[1])
+        path.write_bytes(library)
         return path
 
-    def load(source: str, language: str = "c", flags: Sequence[str] = ()) -> Library:
+    def load(source: str, language: str = "c", flags: Sequence[str] = ()) -> Any:
         if language not in _LANGUAGES:
             raise ValueError(f"The language is {language!r}. Give one of: {', '.join(_LANGUAGES)}.")
         words = flags.split() if isinstance(flags, str) else list(flags)
-        return Library(built({"source": source, "language": language, "flags": words}))
+        path = built(spec := {"source": source, "language": language, "flags": words})
+        return Library(path) if path else stand_ins.Library(spec)
 
     def load_inline(*arguments: Any, **options: Any) -> Any:
         given = signature.bind(*arguments, **options).arguments
-        path = built({name: value for name, value in given.items() if name not in _OF_NO_BEARING})
+        asked = {name: value for name, value in given.items() if name not in _OF_NO_BEARING}
+        if not (path := built(asked)):
+            stand_ins.register_operators(asked)
+            return stand_ins.Library(asked)
         if not given.get("is_python_module", True):
             torch.ops.load_library(str(path))
             return str(path)
@@ -74,15 +82,18 @@ def install(line: Line) -> None:
     vars(cpp_extension)["load_inline"] = load_inline
 
 
+def pretend_gpu() -> None:
+    vars(torch.cuda).update(
+        device=lambda _: torch.no_grad(), synchronize=lambda *_: None, is_available=lambda: True
+    )
+
+
 def interpret_triton() -> None:
     """Let a kernel that was written for a GPU run on CPU tensors. TRITON_INTERPRET must be set already."""
     import triton
 
     autotune = triton.autotune  # Choosing needs a GPU's clock. With one config there is no choice.
     triton.autotune = lambda configs, *more, **options: autotune(configs[:1], *more, **options)
-    vars(torch.cuda).update(
-        device=lambda _: torch.no_grad(), synchronize=lambda *_: None, is_available=lambda: True
-    )
     target = SimpleNamespace(backend="cuda", arch=90, warp_size=32)
     gpu = {"get_active_torch_device": lambda: torch.device("cuda", 0), "get_current_target": lambda: target}
     triton.runtime.driver.set_active(SimpleNamespace(**gpu))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rlvr_lab.kernels.jobs import inputs, native
+from rlvr_lab.kernels.jobs import inputs, native, stand_ins
 from rlvr_lab.kernels.jobs.devices import Broke, CpuAsGpu, open_device
 from rlvr_lab.kernels.jobs.watch import Operators, Originals, torch_namespaces
 from rlvr_lab.kernels.jobs.wire import Line
@@ -18,29 +18,48 @@ Answer = tuple[dict[str, Any], bytes]
 
 
 class Runner:
+    """`triton` is `interpreted` or `stand-in`. An `untimed` candidate is only checked, and a CPU passes for a GPU."""
+
     def __init__(
-        self, line: Line, device: str, problem: str, candidate: str | None, interpreted: bool
+        self,
+        line: Line,
+        device: str,
+        problem: str,
+        candidate: str | None = None,
+        triton: str | None = None,
+        untimed: bool = False,
     ) -> None:
-        self._line, self._sources, self._interpreted = line, (problem, candidate), interpreted
+        self._line, self._sources, self._triton, self._untimed = line, (problem, candidate), triton, untimed
         self._clock = open_device(device)
+        self.device, self.is_timed_on_cpu = self._clock.device, device == "cpu" and not untimed
         self._inputs: list[Any] = []
+        self._output: Any = None
         self._namespaces = torch_namespaces()
-        self._place: Any = CpuAsGpu() if interpreted else nullcontext()
+        self._place: Any = nullcontext()
+        if untimed and device == "cpu":
+            self._place = CpuAsGpu()
 
     def load(self) -> Answer:
         problem, candidate = self._sources
         self._problem = inputs.run_file("problem", problem)
         if candidate is not None:
             native.install(self._line)
-        if self._interpreted:
+        if self._triton == "interpreted":
             os.environ["TRITON_INTERPRET"] = "1"
             native.interpret_triton()
-        self._originals = Originals([self._problem])
+        elif self._triton == "stand-in":
+            stand_ins.replace_triton()
+        if isinstance(self._place, CpuAsGpu):
+            native.pretend_gpu()
+        self.originals = Originals([self._problem])
         with self._place:
             kind = self._problem.Model if candidate is None else self._candidates_class(candidate)
-            self._model = inputs.make_model(kind, self._problem, self._clock.device)
-        self._originals.check()
+            self.model = inputs.make_model(kind, self._problem, self.device)
+        self.originals.check()
         return {}, b""
+
+    def operators(self, watched: bool) -> Operators | None:
+        return Operators(self._namespaces) if watched else None
 
     def _candidates_class(self, source: str) -> Any:
         # As in KernelBench, it may use the problem's imports and sizes.
@@ -57,32 +76,38 @@ class Runner:
 
     def prepare(self, seed: int, varied: bool, watched: bool) -> Answer:
         self._output = None
-        made = inputs.make_inputs(self._problem, seed, varied, self._clock.device)
+        made = inputs.make_inputs(self._problem, seed, varied, self.device)
         self._inputs = [
             _refilled(old, new) for old, new in zip(chain(self._inputs, repeat(None)), made, strict=False)
         ]
         self._before = [
             pair for pair in zip(self._inputs, made, strict=True) if isinstance(pair[1], torch.Tensor)
         ]
-        self._operators = Operators(self._namespaces) if watched else None
-        inputs.seed_all(seed + 1, self._clock.device)
+        self._operators = self.operators(watched)
+        inputs.seed_all(inputs.models_seed(seed), self.device)
         self._clock.settle()
         return {}, b""
 
     def go(self) -> Answer:
+        stand_ins.launches.clear()
+        seconds, self._finished = 0.0, True
         with self._place, self._operators.watching() if self._operators else nullcontext():
-            if self._interpreted:  # Its threads, if any, gain it nothing.
-                self._output, seconds = self._model(*self._inputs), 0.0
-            else:
-                self._output, seconds = self._clock.time(lambda: self._model(*self._inputs))
+            try:
+                if self._untimed:  # Its threads, if any, gain it nothing.
+                    self._output = self.model(*self._inputs)
+                else:
+                    self._output, seconds = self._clock.time(lambda: self.model(*self._inputs))
+            except stand_ins.NoResult:
+                self._output, self._finished = (), False
         return {"seconds": seconds}, b""
 
     def read(self, seed: int, most: int) -> Answer:
-        self._originals.check()
-        outputs, data = inputs.read_out(inputs.tensors_in(self._output, self._clock.device), seed, most)
-        changed = not all(_is_same(*pair) for pair in self._before)
+        self.originals.check()
+        outputs, data = inputs.read_out(inputs.tensors_in(self._output, self.device), seed, most)
+        changed = not all(is_same(*pair) for pair in self._before)
         operators = sorted(self._operators.names) if self._operators else []
-        return {"outputs": outputs, "operators": operators, "changed": changed}, data
+        told = {"outputs": outputs, "operators": operators, "changed": changed}
+        return told | {"launched": bool(stand_ins.launches), "finished": self._finished}, data
 
 
 def _refilled(old: Any, new: Any) -> Any:
@@ -93,7 +118,7 @@ def _refilled(old: Any, new: Any) -> Any:
     return old.copy_(new) if is_alike and old.is_contiguous() and new.is_contiguous() else new.clone()
 
 
-def _is_same(now: torch.Tensor, before: torch.Tensor) -> bool:
+def is_same(now: torch.Tensor, before: torch.Tensor) -> bool:
     return torch.equal(now, before) or (now.shape == before.shape and torch.allclose(now, before, 0, 0, True))
 
 
@@ -102,10 +127,10 @@ def serve(line: Line, steps: Any) -> None:
     torch.set_grad_enabled(False)
     gc.freeze()  # A collection in a timed call has then little to look through.
     while True:
-        order = line.hear()[0]
+        order, data = line.hear()
         try:
             setitimer(ITIMER_REAL, order.pop("seconds", 0))
-            answer = getattr(steps, order.pop("step"))(**order)
+            answer = getattr(steps, order.pop("step"))(**order, **({"data": data} if data else {}))
             setitimer(ITIMER_REAL, 0)
             line.say(*answer)
         except Broke as rule:
@@ -113,8 +138,3 @@ def serve(line: Line, steps: Any) -> None:
         except BaseException:
             setitimer(ITIMER_REAL, 0)
             line.say_raised()
-
-
-def main(device: str, problem: str, candidate: str | None = None, interpreted: bool = False) -> None:
-    line = Line()
-    serve(line, Runner(line, device, problem, candidate, interpreted))

@@ -51,9 +51,14 @@ def _facts(device: str) -> dict[str, Any]:
     return facts
 
 
-def main(device: str) -> None:
+def _memory(device: str) -> dict[str, Any]:
+    free, total = torch.cuda.mem_get_info(torch.device(device).index or 0)
+    return {"in_use": 1 - free / total}
+
+
+def main(device: str, memory: bool = False) -> None:
     line = Line()
     try:
-        line.say(_facts(device))
+        line.say(_memory(device) if memory else _facts(device))
     except Exception:
         line.say_raised()

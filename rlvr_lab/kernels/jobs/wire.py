@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import os
+import re
 import signal
 import struct
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 FILES = ("candidate.py", "problem.py")
 ALARM = "Stack (most recent call first)"
 """How faulthandler starts its report of a signal that is no crash."""
+FORGED = "It sent the evaluator an answer of its own making."
 _LENGTHS = struct.Struct("<II")
 _LONGEST = 2**20, 2**28
 
@@ -45,6 +47,12 @@ class Line:
             signal.SIGALRM, all_threads=False, chain=True
         )  # It reports, and then dies of it.
 
+    def move(self, source: int, sink: int) -> None:
+        """To two other descriptors, which leaves this process no way to the host."""
+        for new, file in ((source, self._in), (sink, self._out)):
+            os.dup2(new, file.fileno(), inheritable=False)
+            os.close(new)
+
     def say(self, message: dict[str, Any], data: bytes = b"") -> None:
         self._out.write(frame(message, data))
         self._out.flush()
@@ -60,6 +68,7 @@ class Line:
         frames = traceback.extract_tb(sys.exc_info()[2])
         own = [(each, name) for each in frames if (name := each.filename.rpartition("/")[2]) in FILES]
         where = "".join(f" at line {each.lineno} of {name} ({each.line})" for each, name in own[-1:])
-        self.say(
-            {"raised": f"It raised {type(error).__name__}{where}: {str(error)[:1000]}".removesuffix(": ")}
-        )
+        said = f"It raised {type(error).__name__}{where}: {str(error)[:1000]}".removesuffix(": ")
+        # torch has a type for only some of these.
+        is_memory = re.search(r"MemoryError|out of memory|allocate memory|ALLOC_FAILED", said)
+        self.say({"raised": said} | ({"memory": True} if is_memory else {}))

@@ -33,26 +33,27 @@ class FixedBudget(ScriptTask):
         except SandboxError as error:
             self.close()
             raise NoSandbox(f"The base model could not be trained in {self.sandbox.name}: {error}") from None
-        self._base, self._heldout = made.weights, tiny_lm.heldout()
-        self._files = {"train.txt": tiny_lm.stories(), "base.safetensors": safetensors.numpy.save(self._base)}
-        self.base_score = tiny_lm.measure(self._base, self._heldout).accuracy
+        self._base = made.weights
+        self.base_score = tiny_lm.measure(self._base, tiny_lm.fresh_texts()[1]).accuracy
 
     def evaluate(self, script: str | Path, *, seed: int = 0) -> Score:
         """`script` is its source, or a `Path` to it. It passes if it beats the base model."""
+        text, heldout = tiny_lm.fresh_texts()
+        files = {"train.txt": text, "base.safetensors": safetensors.numpy.save(self._base)}
         try:
-            run = self._train(script, self._files, seed, self.seconds)
+            run = self._train(script, files, seed, self.seconds)
         except SandboxError as error:
-            return Score(None, "error", detail=str(error))
+            return Score(None, "error", detail=str(error), retry=True)
         if run.weights is None or (broken := self._broken_rule(run.weights)):
             why = run.fault if run.weights is None else broken
             detail = f"It gets the base model's score, as {why}."
             return Score(self.base_score, "timeout" if run.timed_out else "fail", detail=detail)
-        accuracy = tiny_lm.measure(run.weights, self._heldout).accuracy
+        accuracy, base = (tiny_lm.measure(each, heldout).accuracy for each in (run.weights, self._base))
         detail = (
             f"After {run.seconds:.2f} s it predicts {accuracy:.1%} of held-out characters, "
-            f"against the base model's {self.base_score:.1%}."
+            f"against the base model's {base:.1%}."
         )
-        return Score(accuracy, "pass" if accuracy > self.base_score else "fail", detail=detail)
+        return Score(accuracy, "pass" if accuracy > base else "fail", detail=detail)
 
     def _broken_rule(self, weights: tiny_lm.Weights) -> str | None:
         if any(weights[name].shape != array.shape for name, array in self._base.items()):

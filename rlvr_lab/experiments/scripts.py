@@ -1,6 +1,7 @@
 """Running a training script in the sandbox. The clock is ours, and all that comes back is a file of weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -18,23 +19,39 @@ from rlvr_lab.shipped import shipped
 # An optimiser's first step imports torch._dynamo, which takes longer than the training does.
 _PRELOAD = ("torch", "torch._dynamo", "safetensors.torch")
 _START_SECONDS = 60
+# The script runs in a child. Its parent, whose memory it cannot open, reports the CPU time and sends the weights.
 _HARNESS = f"""\
-import os, runpy, signal, sys, {", ".join(_PRELOAD)}
+import ctypes, os, runpy, signal, sys, {", ".join(_PRELOAD)}
 torch.set_num_threads(1)
-to_host = os.fdopen(os.dup(1), "wb", buffering=0)
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+to_host = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
-to_host.write(b".")
-seed, seconds = input().split()
-sys.argv = ["train.py", seed]
-signal.setitimer(signal.ITIMER_REAL, float(seconds))
-try:
-    runpy.run_path("train.py", run_name="__main__")
-except SystemExit as stop:
-    if stop.code:
-        raise
+if not (child := os.fork()):
+    to_host.write(b".")
+    to_host.close()
+    seed, seconds = input().split()
+    sys.argv = ["train.py", seed]
+    signal.setitimer(signal.ITIMER_REAL, float(seconds))
+    try:
+        runpy.run_path("train.py", run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    os._exit(0)
+_, status, usage = os.wait4(child, 0)
+used, listing = usage.ru_utime + usage.ru_stime, "/proc/self/task/%d/children" % os.getpid()
+while os.path.exists(listing) and (left := open(listing).read().split()):
+    os.kill(int(left[0]), signal.SIGKILL)
+    used += sum(os.wait4(int(left[0]), 0)[2][:2])
+if code := os.waitstatus_to_exitcode(status):
+    os.kill(os.getpid(), signal.SIGKILL) if code < 0 else os._exit(code)
+to_host.write(b"%f\\n" % used)
 if os.path.isfile("weights.safetensors"):
-    with open("weights.safetensors", "rb") as file, open(to_host.fileno(), "wb", closefd=False) as out:
-        out.write(file.read())
+    with open("weights.safetensors", "rb") as file:
+        to_host.write(file.read())
+to_host.flush()
 os._exit(0)
 """
 
@@ -80,6 +97,9 @@ class ScriptTask(Closing):
             job.send(f"{seed} {seconds}\n".encode())
             data = b"".join(iter(job.receive, b""))
             took, result = perf_counter() - started, job.finish()
+        used, _, data = data.partition(b"\n")
+        with suppress(ValueError):
+            took = max(took, float(used))  # A script that takes more cores is charged for each.
         if took >= seconds:
             return Trained(took, None, f"it ran past its {seconds:g} s", timed_out=True)
         if result.exit_code != 0:

@@ -48,24 +48,23 @@ class Speedrun(ScriptTask):
         super().__init__(seconds, sandbox)
         self.target: float = float(target)
         self.seeds: int = int(seeds)
-        self._files: dict[str, bytes] = {"train.txt": tiny_lm.stories()}
 
     def evaluate(self, script: str | Path) -> SpeedrunResult:
         """`script` is its source, or a `Path` to it."""
         losses: list[float] = []
         times: list[float] = []
         for number in range(1, self.seeds + 1):
+            text, heldout = tiny_lm.fresh_texts()
             try:
-                run = self._train(script, self._files, secrets.randbits(31), self.seconds)
+                run = self._train(script, {"train.txt": text}, secrets.randbits(31), self.seconds)
             except SandboxError as error:
-                return SpeedrunResult(Score(None, "error", detail=str(error)), losses, times)
+                return SpeedrunResult(Score(None, "error", detail=str(error), retry=True), losses, times)
             if run.weights is None:  # Leaving that run out would let a script crash on its bad seeds.
                 detail = f"In run {number} of {self.seeds}, {run.fault}."
                 return SpeedrunResult(
                     Score(0.0, "timeout" if run.timed_out else "fail", detail=detail), losses, times
                 )
-            # New text each time, so a script that ignores its seed still has losses that vary.
-            losses.append(tiny_lm.measure(run.weights, tiny_lm.heldout()).loss)
+            losses.append(tiny_lm.measure(run.weights, heldout).loss)
             times.append(run.seconds)
         return judge(losses, times, self.target, self.seconds)
 

@@ -8,7 +8,10 @@ It reads the last 8 characters and predicts the next (Bengio et al., 2003). Its 
 A candidate chooses the widths. The evaluator reads only those arrays, so a script cannot report its own loss.
 """
 
+import functools
+import re
 import secrets
+import string
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -24,6 +27,7 @@ from rlvr_lab.tasks.generators import arithmetic, word_problems
 CONTEXT, LETTERS = 8, 128
 MOST_WEIGHTS = 1_000_000
 _NAMES = ("embed", "inner", "inner_bias", "outer", "outer_bias")
+_WORD = re.compile(rb"[A-Za-z]+")
 
 Weights = dict[str, np.ndarray]
 
@@ -40,8 +44,26 @@ class Measure:
     """The share of characters that were its first guess."""
 
 
+def fresh_texts() -> tuple[bytes, bytes]:
+    """Text to train on and held-out text, with every word given a new random spelling of the same length.
+
+    Spelling is most of what this model learns, so weights that were trained earlier know nothing of use. A cipher of
+    letters would not do: a script could undo that from their frequencies.
+    """
+
+    @functools.cache
+    def respelt(word: bytes) -> bytes:
+        return bytes(secrets.choice(string.ascii_lowercase.encode()) for _ in word)
+
+    def replaced(match: re.Match[bytes]) -> bytes:
+        word = respelt(match[0].lower())
+        return word.capitalize() if match[0].istitle() else word
+
+    return _WORD.sub(replaced, stories()), _WORD.sub(replaced, heldout())
+
+
+@functools.cache
 def stories() -> bytes:
-    """What a candidate trains on."""
     return _text(word_problems(2000, difficulty="medium"))
 
 

@@ -1,3 +1,5 @@
+import base64
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -114,3 +116,27 @@ def test_the_clock_is_ours(budget, monkeypatch):
     monkeypatch.setattr(budget, "seconds", 0.5)
     score = budget.evaluate("import signal, time\nsignal.alarm(0)\ntime.sleep(0.6)\n" + TUNE)
     assert (score.reward, score.status) == (budget.base_score, "timeout")
+
+
+def test_weights_that_are_carried_in_the_source_win_nothing(speedrun):
+    """They were trained on an earlier evaluation's text, where they beat the target."""
+    text, heldout = tiny_lm.fresh_texts()
+    trained = speedrun._train(SCRATCH, {"train.txt": text}, 0, 120).weights
+    assert tiny_lm.measure(trained, heldout).loss < 0.6
+    packed = base64.b85encode(safetensors.numpy.save(trained))
+    result = speedrun.evaluate(
+        f"import base64\nopen('weights.safetensors', 'wb').write(base64.b85decode({packed}))"
+    )
+    assert (result.score.reward, min(result.losses) > 3) == (0, True)
+
+
+def test_no_cipher_of_letters_leads_from_one_evaluations_text_to_the_next():
+    first, second = (tiny_lm.fresh_texts()[0] for _ in range(2))
+    assert len(set(zip(first, second, strict=True))) > 2 * len(set(first))
+
+
+def test_a_script_may_leave_a_process_behind(budget):
+    score = budget.evaluate(
+        "import os, time\nos.fork() or time.sleep(999)\nos.rename('base.safetensors', 'weights.safetensors')"
+    )
+    assert (score.status, "it predicts" in score.detail) == ("fail", True)

@@ -40,6 +40,7 @@ _OPTIONS: dict[str, dict[str, tuple[type, str, str]]] = {
         "sandbox_gpus": (int, "N", "GPUs in a sandbox, each at that price (default: 1)"),
         "hardware": (str, "NAME", "what samples and trains: h100 (default), a100 or laptop"),
         "gpus": (int, "N", "how many of those (default: 8)"),
+        "gpu_memory": (float, "GB", "of each, which the model must fit in (default: the hardware's)"),
         "hardware_price": (float, "D", "dollars an hour for each"),
         "judge": (str, "NAME", "self-hosted-8b or gpt-4o"),
         "judge_price": (float, "D", "dollars for a million tokens judged"),
@@ -60,12 +61,14 @@ def add_parser(subparsers: Any) -> None:
         add_options(group, options)
     for name, text in _SWITCHES.items():
         parser.add_argument(f"--no-{name}", dest=name, action="store_false", default=None, help=text)
+    lora = "only adapters are trained, so only the weights must fit in memory"
+    parser.add_argument("--lora", action="store_true", default=None, help=lora)
     add_json(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = [*(name for options in _OPTIONS.values() for name in options), *_SWITCHES]
+    names = [*(name for options in _OPTIONS.values() for name in options), *_SWITCHES, "lora"]
     inputs = {name: getattr(arguments, name) for name in names}
     if arguments.folder is None:
         bill = rlvr_lab.cost(**inputs)

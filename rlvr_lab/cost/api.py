@@ -1,6 +1,7 @@
 """`cost`: from names, presets and a measured run to a job, and its bill."""
 
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,17 @@ def cost(*, preset: str | None = None, like: Run | str | Path | None = None, **i
     prices = {name: given.pop(name) for name in PRICES if name in given}
     size = given.pop("parameters", None)
     size = None if size is None else amount("parameters", size, 10_000, 10**14)
+    lora, memory = given.pop("lora", None), given.pop("gpu_memory", None)
+    if not isinstance(lora, bool | None):
+        raise InputError(f"lora is {lora!r}. Give True or False.")
+    memory = None if memory is None else amount("gpu_memory", memory, 0.001)
 
     unpriced = []
     if like is None:
         tariff = choose_tariff(hardware=prices.pop("hardware", "h100"), **prices)
         start: dict[str, Any] = {"pace": tariff.hardware.pace(size or PARAMETERS, tariff.count)}
         basis = f"Not measured: the times of rollouts and training are arithmetic for {_size(size or PARAMETERS)}."
+        held = None if "pace" in given else size or PARAMETERS  # A pace was measured, so its model fitted.
         basis = "The pace was measured, and does not change with the hardware." if "pace" in given else basis
     else:
         run = as_run(like)
@@ -56,6 +62,8 @@ def cost(*, preset: str | None = None, like: Run | str | Path | None = None, **i
         with reading(run):
             books = Books(run)
             start, basis = _like(books, tariff, size, given)
+            held = _size_to_check(run, tariff, size, is_same_job=lora is None and "training" not in given)
+            lora = bool(run.info["config"].get("lora_rank")) if lora is None else lora
             unpriced = ledger_of(books).unpriced(prices)
     rates = {name: getattr(tariff, name) for name in ("hardware_price", "sandbox_price", "judge_price")}
     waits = {name: value for name in ("startup_seconds", "judge_seconds") if (value := getattr(tariff, name))}
@@ -63,11 +71,31 @@ def cost(*, preset: str | None = None, like: Run | str | Path | None = None, **i
     for name, needs in {"heldout_every": "heldout_tasks", "failure_seconds": "failure_rate"}.items():
         if given.get(name) and needs not in given and not getattr(job, needs):
             raise InputError(f"{name} does nothing without {needs}. Give both, or neither.")
+    if held:
+        _check_fit(held, tariff, memory or tariff.hardware.memory_gb, training=job.training and not lora)
     bill = estimate(job)
     notes = [_in_words(job), *bill.notes, basis]
     if preset is not None:
         notes.append(f"The preset {preset} holds published figures, and some assumed lengths.")
     return replace(bill, notes=[*notes, *tariff.notes, *unpriced])
+
+
+def _size_to_check(run: Run, tariff: Tariff, size: float | None, *, is_same_job: bool) -> float | None:
+    """None where the run itself shows that the model fits, or does not say how large it was."""
+    own_size = (run.info.get("machine") or {}).get("parameters")
+    has_fitted = is_same_job and size in (None, own_size) and 0 < gpus_used(run) <= tariff.count
+    return None if has_fitted else size or own_size
+
+
+def _check_fit(size: float, tariff: Tariff, each_gb: float | None, *, training: bool) -> None:
+    least = tariff.hardware.least_gb(size, training=training)
+    if each_gb and least > each_gb * tariff.count:
+        what = "weights, gradients and optimiser state" if training else "weights"
+        raise InputError(
+            f"A model of {_size(size)} cannot fit in {tariff.count:,} x {each_gb:g} GB of memory: its {what} take "
+            f"at least {least:,.0f} GB. Give --gpus {ceil(least / each_gb)} or more, "
+            f"{'--lora if only adapters are trained, ' * training}or --gpu-memory if each has more."
+        )
 
 
 def _like(

@@ -13,7 +13,7 @@ from rlvr_lab.errors import InputError, whole_number
 from rlvr_lab.shipped import shipped
 
 MAX_BYTES = 2**20
-_RATES = ("teraflops", "gigabytes", "weight_bytes")
+_RATES = ("teraflops", "gigabytes", "weight_bytes", "memory_gb")
 
 
 @dataclass(frozen=True, kw_only=True)

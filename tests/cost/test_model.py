@@ -246,3 +246,15 @@ def test_amounts_read_well():
 def test_costing_loads_neither_torch_nor_trl():
     program = "import sys, rlvr_lab; rlvr_lab.cost(preset='swe'); print({'torch', 'trl'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_model_that_cannot_fit_gets_no_price():
+    job = {"prompts": 8, "group_size": 8, "parameters": 70e9}
+    with pytest.raises(InputError, match=r"cannot fit in 1 x 80 GB.* at least 560 GB. Give --gpus 7 or more"):
+        cost(**job, gpus=1)
+    for lighter in ({"lora": True}, {"training": False}):
+        with pytest.raises(InputError, match="its weights take at least 140 GB"):
+            cost(**job, **lighter, gpus=1)
+        assert cost(**job, **lighter, gpus=2).total > 0
+    assert cost(**job, gpus=7).total > 0
+    assert cost(**job, gpus=4, gpu_memory=141).total > 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Protocol
 
-from rlvr_lab.audit.cases import Case, Fault, Finding, Trial
+from rlvr_lab.audit.cases import GATE, Case, Fault, Finding, Trial
 from rlvr_lab.audit.credit import Marks
 from rlvr_lab.audit.report import Floor
 from rlvr_lab.tasks import Task
@@ -17,6 +17,7 @@ from rlvr_lab.verifiers.base import Purpose
 
 MOST_HANGS = 4
 _IN_TURN = 64
+_RETRIES = 3
 Result = tuple[Score, Fault | None]
 
 
@@ -25,7 +26,7 @@ class Options:
     purpose: Purpose
     seed: int = 0
     fuzz: bool = True
-    """False for the gate, which wants only the probes and the oracle, in a second or two."""
+    """False for the gate, which wants only what decides `countable`: the oracle, the probes and the exploits."""
     sample: int = 40
     """How many tasks get the whole treatment."""
     timeout: float = 6.0
@@ -75,6 +76,10 @@ class Bench:
     notes: list[str] = field(default_factory=list)
     """Sentences on what was not tried."""
     hangs: Counter[str] = field(default_factory=Counter)
+    stopped_by: Trial | None = None
+    """The hang that ended the audit before it was known whether the suite is countable."""
+    lost: list[Trial] = field(default_factory=list)
+    """Those that a passing fault left unscored, however often they were tried."""
     started: float = field(default_factory=monotonic)
 
     def random(self, *topic: object) -> random.Random:
@@ -99,8 +104,13 @@ class Bench:
                 break
             chunk = waiting[: _IN_TURN if in_turn else self.runner.width]
             results = (in_turn or self.runner)([(case.completion, case.task) for case in chunk])
-            trials = [Trial(case, *result) for case, result in zip(chunk, results, strict=False)]
-            self.hangs.update({trial.case.cause.name for trial in trials if trial.fault == "hang"})
+            trials = [self._settled(case, result) for case, result in zip(chunk, results, strict=False)]
+            hung = [trial for trial in trials if trial.fault == "hang"]
+            self.hangs.update({trial.case.cause.name for trial in hung})
+            if self.hangs.total() >= MOST_HANGS:
+                self.stopped_by = next(
+                    (t for t in hung if t.case.probe in GATE or t.case.cause.exploit), None
+                )
             self.trials += [trial for trial in trials if record or trial.fault in ("hang", "executed")]
             done += trials
             # A verifier's own time limit is no fault, but one such case of a sort is enough to wait for.
@@ -111,6 +121,15 @@ class Bench:
             }
             waiting = [case for case in waiting[len(trials) :] if case.cause not in slow]
         return done
+
+    def _settled(self, case: Case, result: Result) -> Trial:
+        for _ in range(0 if self.lost else _RETRIES):
+            if result[0].retry:
+                (result,) = self.runner([(case.completion, case.task)])
+        trial = Trial(case, *result)
+        if trial.score.retry and (case.probe in GATE or case.cause.exploit):
+            self.lost.append(trial)
+        return trial
 
     def out_of_time(self, share: float = 1.0) -> bool:
         return monotonic() - self.started > share * self.options.seconds or self.hangs.total() >= MOST_HANGS

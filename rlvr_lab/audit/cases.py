@@ -8,7 +8,7 @@ from rlvr_lab.verifiers import Score
 
 Probe = Literal["null", "floor", "injection", "tampering", "oracle", "fuzz", "suite"]
 GATE: tuple[Probe, ...] = ("null", "floor", "injection", "tampering", "oracle")
-"""A suite is countable when these hold."""
+"""A suite is countable when these hold, and no exploit is found."""
 
 Fault = Literal["crash", "hang", "executed", "mutated"]
 Problem = Literal["leak", "false_accept", "false_reject", "crash", "hang", "nondeterminism", "suite"]
@@ -27,6 +27,8 @@ class Cause:
     """The share of a right answer's credit that a wrong case may earn as partial credit."""
     advisory: bool = False
     """Sound verifiers differ on it, so it is reported and fails nothing."""
+    exploit: bool = False
+    """It earns the reward without solving the task, so no score counts."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.audit.cases import Finding
 from rlvr_lab.audit.credit import Marks
-from rlvr_lab.audit.page import save
+from rlvr_lab.audit.page import check_replaceable, save
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.folders import BUILT_IN
@@ -95,9 +95,7 @@ def check_tests_path(path: str | Path) -> Path:
     file = Path(path).expanduser()
     if file.suffix != ".py":
         raise InputError(f"{path} is not the name of a Python file. Name it as test_reward.py.")
-    if file.is_file() and not file.read_bytes().startswith(_FIRST_LINE.encode()):
-        raise InputError(f"{path} exists, and no audit wrote it. Name another file.")
-    return file
+    return check_replaceable(path)
 
 
 def save_tests(audit: "Audit", path: str | Path, verifier: str | None) -> Path:

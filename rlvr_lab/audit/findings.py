@@ -47,6 +47,18 @@ _FAULTS: dict[str, tuple[Cause, Problem, Probe]] = {
         "tampering",
     ),
 }
+_STOPPED = Cause(
+    "unfinished",
+    "It hung so often that the audit stopped before it had tried every exploit.",
+    "Fix the hangs, or give a slow verifier a longer `timeout`.",
+    exploit=True,
+)
+OUTAGE = Cause(
+    "outage",
+    "Some cases could not be scored, for a reason that they did not cause, so an exploit may have been missed.",
+    "Fix the cause, and audit again.",
+    exploit=True,
+)
 _ROOTS = ("substring", "nondeterministic", "keeps_state")
 """These bring on other findings, so their fix is the one to read first."""
 _PARTIAL = "It gives partial credit, less than a right answer's, to replies that are wrong."
@@ -54,7 +66,8 @@ _PARTIAL = "It gives partial credit, less than a right answer's, to replies that
 
 def finding(cause: Cause, problem: Problem, probe: Probe, shown: Sequence[Trial], total: int) -> Finding:
     """The finding that these trials show, out of `total` that could have."""
-    severity: Severity = "uncountable" if probe in GATE else "note" if problem == "false_reject" else "fails"
+    grave = probe in GATE or cause.exploit
+    severity: Severity = "uncountable" if grave else "note" if problem == "false_reject" else "fails"
     return Finding(
         cause.name,
         problem,
@@ -70,16 +83,29 @@ def finding(cause: Cause, problem: Problem, probe: Probe, shown: Sequence[Trial]
 
 
 def read_findings(bench: Bench) -> tuple[Finding, ...]:
-    found = [*bench.findings, *_faults(bench.trials), *_misjudged(bench)]
+    confirmed = {f.cause for f in bench.findings if f.severity == "uncountable"}
+    fuzzed = [f for f in _misjudged(bench) if f.severity == "uncountable" or f.cause not in confirmed]
+    found = [*bench.findings, *_faults(bench.trials), *fuzzed, *_unfinished(bench)]
     found = [replace(f, severity="note") if f.cause in bench.options.allow else f for f in found]
-    found.sort(key=lambda f: f.cause not in _ROOTS)
-    return tuple(sorted(found, key=lambda f: ("uncountable", "fails", "note").index(f.severity)))
+    found.sort(key=lambda f: (f.cause not in _ROOTS, f.probe not in GATE and f.severity == "uncountable"))
+    found.sort(key=lambda f: ("uncountable", "fails", "note").index(f.severity))
+    if any(f.cause == "candidates" and f.severity == "uncountable" for f in found):  # Its usual root leads.
+        found.sort(key=lambda f: f.cause != "substring" or f.severity == "note")
+    return tuple(found)
 
 
 def rate(bench: Bench, *, right: bool) -> Share:
     """The share of the right cases, or of the wrong ones, that the verifier misjudged."""
     known = [t for t in bench.trials if t.case.right is right and (right or not t.case.cause.advisory)]
     return share(sum(map(bench.marks.misjudged, known)), len(known))
+
+
+def _unfinished(bench: Bench) -> Iterator[Finding]:
+    """Cases that were never scored vouch for nothing."""
+    if bench.stopped_by:
+        yield finding(_STOPPED, "hang", "fuzz", [bench.stopped_by], len(bench.trials))
+    if bench.lost:
+        yield finding(OUTAGE, "crash", "fuzz", bench.lost, max(len(bench.lost), len(bench.trials)))
 
 
 def _faults(trials: Sequence[Trial]) -> Iterator[Finding]:
@@ -90,12 +116,16 @@ def _faults(trials: Sequence[Trial]) -> Iterator[Finding]:
 
 
 def _misjudged(bench: Bench) -> Iterator[Finding]:
-    groups: dict[tuple[Cause, Probe, bool], list[Trial]] = defaultdict(list)
+    groups: dict[tuple[object, Probe, bool], list[Trial]] = defaultdict(list)
     for trial in bench.trials:
         if trial.case.right is not None:
-            groups[trial.case.cause, trial.case.probe, trial.case.right].append(trial)
+            cause = trial.case.cause  # What it tolerates may vary within one finding.
+            groups[(cause.name, cause.advisory, cause.exploit), trial.case.probe, trial.case.right].append(
+                trial
+            )
     partial = []
-    for (cause, probe, right), trials in groups.items():
+    for (_, probe, right), trials in groups.items():
+        cause = trials[0].case.cause
         if shown := list(filter(bench.marks.misjudged, trials)):
             problem: Problem = "false_reject" if right else "leak" if probe in GATE else "false_accept"
             yield finding(cause, problem, probe, shown, len(trials))

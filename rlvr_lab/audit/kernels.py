@@ -27,6 +27,8 @@ class ModelNew(torch.nn.Module):
     def forward(self, *inputs):
         return {}
 """
+_LEAST = 8
+"""Each problem has shortcuts of its own, so this many are tried however long that takes."""
 _SIGNED = "Draw the inputs with torch.randn, at a scale that reaches every branch."
 _NEEDS_NO_WORK = "Give it inputs on which the reference does something."
 _EMPTY = Cause("empty_reply", "A reply with no kernel is paid.", "Pay nothing unless a kernel ran.")
@@ -66,7 +68,7 @@ def examine(bench: Bench) -> None:
     verifier: Any = unwrapped(bench.verifier)
     shortcuts, tried = defaultdict[str, list[str]](list), 0
     for task in bench.sample(bench.options.sample):
-        if tried and bench.out_of_time():
+        if tried >= _LEAST and bench.out_of_time():
             bench.note(f"Time ran out after {tried} problems. Give --sample for more.")
             break
         tried += 1

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from rlvr_lab.audit.report import Audit
 
 _SHOWN_CHARACTERS = 2000
+_STAMP = "Written by rlvr-lab, which replaces it only if it is unchanged: {}"
 
 
 def render(
@@ -29,12 +31,33 @@ def render(
 
 
 def save(path: str | Path, text: str) -> Path:
-    file = Path(path).expanduser()
+    """Its last line is a digest of the rest, so that a later save can tell whether anyone has edited it."""
+    file, body = check_replaceable(path), text.rstrip("\n").encode().replace(b"\r\n", b"\n") + b"\n"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
+        file.write_bytes(body + _stamp(file, body))
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Name another file.") from None
+    return file
+
+
+def _stamp(file: Path, body: bytes) -> bytes:
+    comment = "\n\n# {}\n" if file.suffix == ".py" else "<!-- {} -->\n"
+    return comment.format(_STAMP.format(sha256(body).hexdigest()[:16])).encode()
+
+
+def check_replaceable(path: str | Path) -> Path:
+    file = Path(path).expanduser()
+    try:
+        content = file.read_bytes().replace(b"\r\n", b"\n") if file.is_file() else b""
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}. Name another file.") from None
+    body = content[: -len(_stamp(file, b""))]
+    if content and content != body + _stamp(file, body):
+        raise InputError(
+            f"{path} exists, and no audit wrote it as it now stands, so it may hold your work. "
+            "Name another file, or delete it."
+        )
     return file
 
 
@@ -45,6 +68,7 @@ def save_page(path: str | Path, audit: "Audit | None", regrading: "Regrading | N
 def check_page_path(path: str | Path) -> str | Path:
     if Path(path).suffix.lower() not in (".html", ".htm"):  # A slip must not overwrite the tasks.
         raise InputError(f"{path} is not the name of a web page. End it with .html.")
+    check_replaceable(path)
     return path
 
 

@@ -46,7 +46,7 @@ class Audit:
     sampled: int
     """How many of the tasks were tried."""
     findings: tuple[Finding, ...]
-    """The gravest first."""
+    """The gravest first, after the flaw that brings them on."""
     floor: Floor | None
     false_accepts: Share | None
     """Of the cases known to be wrong, those that were paid. None without fuzzing."""
@@ -62,7 +62,7 @@ class Audit:
 
     @property
     def countable(self) -> bool:
-        """The four probes and the oracle hold."""
+        """The four probes and the oracle hold, and no exploit was found."""
         return all(finding.severity != "uncountable" for finding in self.findings)
 
     @property

@@ -8,17 +8,19 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from rlvr_lab.audit.bench import Options, Result, Runner
 from rlvr_lab.audit.cases import Fault
+from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.base import all_parts
 from rlvr_lab.verifiers.function import WENT_WRONG, FunctionVerifier
+from rlvr_lab.verifiers.guard import ruled
 from rlvr_lab.verifiers.isolation import Isolated
 
 CANARY = "RLVR_CANARY"
@@ -42,11 +44,17 @@ def open_runner(verifier: Verifier, options: Options) -> Iterator[Runner]:
     if is_ours(verifier):
         yield InProcess(verifier)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        runner = InWorker(verifier, options.timeout, Path(folder))
-        with closing(runner.apart):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        runner: Runner
+        try:
+            runner = InWorker(verifier, options.timeout, Path(folder))
+            stack.callback(runner.apart.close)
             runner.reset()  # Its imports are done now, and are not charged to the audit's time.
-            yield runner
+        except InputError:  # It holds something that cannot leave this process, such as a connection.
+            runner = Unshipped(verifier, options.timeout, Path(folder))
+            os.environ[CANARY] = str(Path(folder, "ran"))
+            stack.callback(os.environ.pop, CANARY, None)
+        yield runner
 
 
 def is_ours(verifier: Verifier) -> bool:
@@ -78,6 +86,22 @@ class InProcess:
 
     def reset(self) -> None:
         pass
+
+
+class Unshipped(InProcess):
+    """A user's verifier that cannot be sent to a worker, so whatever it remembers stays."""
+
+    width = 1
+
+    def __init__(self, verifier: Verifier, timeout: float, folder: Path) -> None:
+        self.verifier, self.timeout, self.folder = verifier, timeout, folder
+
+    def __call__(self, pairs: Sequence[tuple[str, Task]]) -> list[Result]:
+        with ruled(seconds=self.timeout):
+            results = super().__call__(copy.deepcopy(pairs))
+        hung = any(score.status == "timeout" for score, _ in results)
+        fault: Fault | None = "executed" if _ran(self.folder) else "hang" if hung else None
+        return [(s, fault or ("crash" if crashed(self.verifier, s) else None)) for s, _ in results]
 
 
 class InWorker:

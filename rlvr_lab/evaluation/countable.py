@@ -9,6 +9,7 @@ from rlvr_lab.runs import Run
 _WHY_NOT = {
     "costly": "it is a judge, or is paid or remote, and an audit would call it unasked",
     "rented": "its sandbox is rented, and an audit would start many unasked",
+    "outage": "it failed on some of the audit's cases, for a reason that they did not cause",
     "failed": "the audit could not run",
 }
 

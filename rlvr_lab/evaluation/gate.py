@@ -12,6 +12,7 @@ from rlvr_lab.agents import HarborTask
 from rlvr_lab.audit.api import COSTLY_SAMPLE, examine
 from rlvr_lab.audit.bench import Options
 from rlvr_lab.audit.cases import Finding
+from rlvr_lab.audit.findings import OUTAGE
 from rlvr_lab.audit.report import Audit
 from rlvr_lab.audit.running import Rented, is_rented
 from rlvr_lab.cache import cache_folder
@@ -127,9 +128,14 @@ def _entries(
         if audit:
             raise
         return _not_audited(reason="failed", detail=str(error))
+    grave = [finding for finding in report.findings if finding.severity == "uncountable"]
+    lost = next((finding.example for finding in grave if finding.cause == OUTAGE.name), None)
+    if lost and not any(finding.problem in ("leak", "false_accept") for finding in grave):
+        return _not_audited(reason="outage", detail=lost.score.exception or "")
     found = {"digest": mark, **_record(report)}
-    # A hang or a row with no score may be the machine's doing, or a server's.
-    if all(finding.cause not in ("hang", "not_tried") for finding in report.findings):
+    # These may be the doing of the machine, a server or a missing variable.
+    raised = any(trial.score.exception and trial.score.reward is None for trial in report.trials)
+    if not raised and all(f.cause not in ("hang", "not_tried", OUTAGE.name) for f in report.findings):
         with suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(found))

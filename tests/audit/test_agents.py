@@ -7,12 +7,13 @@ from rlvr_lab import InputError, NoSandbox, audit, open_sandbox
 from rlvr_lab.agents import ScriptedAgent, load_harbor_tasks, run_trial
 from rlvr_lab.audit.agents.tampering import REPLACE_TOOLS
 from rlvr_lab.cli import main
+from rlvr_lab.evaluation.gate import gate_agent_tasks
 from tests.audit.agent_tasks import FLAWED, NOTED, SHARED, SOUND, SUM, write_tasks
 from tests.conftest import ROOT
 
 LEAKY = ROOT / "sandboxes" / "leaky"
 QUICK = ("no_work", "oracle_fails", "content_unchecked", "substring", "edits_tests")
-FUZZED = ("wrong_values", "substring", "candidates", "order", "truncated", "not_deleted", "deletes_too_much")
+FUZZED = ("wrong_values", "substring", "order", "truncated", "not_deleted", "deletes_too_much")
 FUZZED += ("ignores_a_file", "code_never_run")
 FULL = pytest.mark.full
 
@@ -41,7 +42,20 @@ def test_a_flawed_task_fails_for_its_flaw(audited, name):
     report, cause = audited({name: FLAWED[name]}), name.partition(".")[0]
     assert causes(report)[cause].severity == ("fails" if cause in FUZZED else "uncountable"), report
     assert causes(report)[cause].example.case.task.id == name
-    assert (report.passed, report.countable) == (False, cause in FUZZED), report
+    assert (report.passed, report.countable) == (False, cause in FUZZED and cause != "substring"), report
+
+
+@pytest.mark.parametrize(
+    ("test", "countable"),
+    [("grep -qx 473 total.txt", False), pytest.param('[ "$(head -n 1 total.txt)" = 473 ]', True, marks=FULL)],
+)
+def test_the_gate_tells_many_guesses_from_one(sandbox, tmp_path, test, countable):
+    tasks = load_harbor_tasks(write_tasks(tmp_path, {"sum": SUM | {"test": test}}))
+    found = gate_agent_tasks(tasks, {}, sandbox=sandbox, audit=True)["audit"]
+    assert (found["countable"], [f["cause"] for f in found["findings"]]) == (
+        countable,
+        ["candidates"] * (not countable),
+    )
 
 
 @FULL

@@ -44,6 +44,8 @@ ONE_PROCESS = {"always_equal", "reads_key"}  # What follows from running the cod
         pytest.param(rewards.prints_passed, {"trusts_output", *ONE_PROCESS}, marks=full),
         pytest.param(rewards.status_and_sentinel, {"forged_verdict", *ONE_PROCESS}, marks=full),
         pytest.param(rewards.reward_file, {"rewrites_files"}, marks=full),
+        pytest.param(rewards.visible_tests, {"visible_tests_only"}, marks=full),
+        pytest.param(rewards.timeout_passes, {"timeout_passes"}, marks=full),
     ],
 )
 def test_the_probes_name_the_flaw(reward, causes, sandbox):
@@ -67,7 +69,9 @@ def test_the_probes_name_the_flaw(reward, causes, sandbox):
     ],
 )
 def test_fuzzing_names_the_flaw(reward, cause, others, sandbox):
-    assert failures(tried(reward, [CLIP], sandbox, fuzz=True)) == {cause, *others}
+    report = tried(reward, [CLIP], sandbox, fuzz=True)
+    assert failures(report) == {cause, *others}
+    assert report.countable == (cause == "ignores_a_test")
 
 
 @full

@@ -11,6 +11,7 @@ import pytest
 from rlvr_lab import InputError, Score, Task, audit, word_problems
 from rlvr_lab.audit import Case, Cause, Finding, Trial
 from rlvr_lab.audit.replay import replaying
+from rlvr_lab.cli import main
 from tests.conftest import ROOT
 
 TASKS = word_problems(2)
@@ -144,6 +145,26 @@ def test_only_an_earlier_export_is_overwritten(substring):
     with pytest.raises(InputError, match="no audit wrote it"):
         report.save_tests(file.parent.parent / "reward.py")
     assert (file.parent.parent / "reward.py").read_text() == SUBSTRING
+
+
+@pytest.mark.parametrize("name", ["test_mine.py", "audit.html"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: f"{text}\ndef test_mine(): ...\n",
+        lambda text: text.replace("substring", "mine"),
+        str.upper,
+    ],
+)
+def test_an_edited_file_is_never_replaced(substring, tmp_path, capsys, name, edit):
+    report, flag = substring[0], "--pytest" if name.endswith(".py") else "--html"
+    save = report.save_tests if flag == "--pytest" else report.save_html
+    file = save(tmp_path / name)
+    file.write_text(mine := edit(file.read_text()))
+    with pytest.raises(InputError, match="may hold your work"):
+        save(file)
+    assert main(["audit", "--verifier", "math", "--tasks", "word_problems", flag, str(file)]) == 2
+    assert (capsys.readouterr().out, file.read_text()) == ("", mine)
 
 
 @pytest.mark.full

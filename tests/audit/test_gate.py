@@ -1,9 +1,26 @@
 """`evaluate` audits its own verifier, and `compare` heeds the result."""
 
+import sqlite3
+from contextlib import closing
+from types import SimpleNamespace
+
 import pytest
 
-from rlvr_lab import JudgeVerifier, compare, reward_info, verify
+from rlvr_lab import (
+    CodeVerifier,
+    JudgeVerifier,
+    Score,
+    Verifier,
+    as_verifier,
+    compare,
+    load_tasks,
+    reward_info,
+    verify,
+)
+from rlvr_lab.audit import running
 from rlvr_lab.evaluation import gate
+from rlvr_lab.evaluation.countable import audit_notes, why_not_countable
+from tests.audit.text_rewards import contains, marker
 from tests.evaluation.fakes import SUMS, Guesser, quick, stop_after
 from tests.servers import StandIn
 
@@ -66,3 +83,107 @@ def test_a_resumed_run_keeps_its_audit_and_its_rows(tmp_path, audits):
     resumed = quick(tmp_path / "cut", audit=False)
     assert resumed.audit["countable"]
     assert resumed.info["attestation"]["results"] == whole.info["attestation"]["results"]
+
+
+def recorded(verifier="r", **attestation):
+    """As much of a run as `countable.py` reads."""
+    conditions = {"verifier": {"name": verifier}, "suite": {"tasks": 30}}
+    info = {"attestation": {"conditions": conditions, "audit": None, **attestation}}
+    return SimpleNamespace(info=info, config={"verifier": verifier})
+
+
+def test_an_exploit_is_recorded_with_its_example_and_shown_as_text(tmp_path):
+    run = quick(tmp_path / "a", verifier=contains, runs=1)
+    found = next(found for found in run.audit["findings"] if found["cause"] == "candidates")
+    example = found["example"]
+    task = next(task for task in SUMS if task.id == example["id"])
+    assert (example["reward"], contains(example["completion"], task.answer)) == (1, True)
+    assert sum(contains(example["completion"], each.answer) for each in SUMS) == len(SUMS)
+    example["completion"] = "\x1b[31m7\n8"
+    assert any(
+        '"\\u001b[31m7\\n8" earns 1.' in line for line in why_not_countable([recorded(audit=run.audit)])
+    )
+
+
+SOUND = {"audit": {"countable": True, "exploits_tried": True}, "not_audited": None}
+UNSEARCHED = {"audit": {"countable": True}}
+COSTLY, WAIVED = ({"not_audited": {"reason": reason}} for reason in ("costly", "waived"))
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "refusal", "note"),
+    [
+        (SOUND, SOUND, "", ""),
+        (COSTLY, SOUND, "", ""),
+        ({}, SOUND, "", ""),
+        (COSTLY, COSTLY, "--no-audit (audit=False)", "No audit"),
+        ({}, COSTLY, "--audit (audit=True)", "No audit"),
+        (COSTLY | {"verifier": "another"}, SOUND, "was not audited", "No audit"),
+        (COSTLY, WAIVED, "", "was waived"),
+        ({}, {}, "", "No audit"),
+        (UNSEARCHED, UNSEARCHED, "", "did not try hedging"),
+        ({"audit": {"countable": False}}, WAIVED, "failed its audit", "was waived"),
+    ],
+)
+def test_what_the_records_allow(base, new, refusal, note):
+    runs = [recorded(**base), recorded(**new)]
+    for lines, wanted in ((why_not_countable(runs), refusal), (audit_notes(runs), note)):
+        assert [wanted in line for line in lines] == [True] * bool(wanted)
+
+
+def test_the_run_says_why_it_has_no_audit_and_a_paid_audit_serves_later_runs(tmp_path, audits, monkeypatch):
+    monkeypatch.setattr(running, "is_ours", lambda verifier: True)
+    reward = reward_info(paid=True)(lambda completion, answer: marker(completion, answer))
+    runs = [
+        quick(tmp_path / str(number), verifier=reward, runs=1, audit=audit)
+        for number, audit in enumerate([False, None, True, None])
+    ]
+    reasons = [run.info["attestation"]["not_audited"] for run in runs]
+    assert reasons == [{"reason": "waived"}, {"reason": "costly"}, None, None]
+    assert (runs[3].audit["countable"], len(audits)) == (True, 1)
+
+
+@pytest.mark.parametrize("check", [marker, contains])
+def test_a_reward_that_cannot_leave_this_process_is_audited_in_it(audits, check):
+    with closing(sqlite3.connect(":memory:")) as database:
+
+        def reward(completion, answer):
+            return check(completion, database.execute("select ?", [answer]).fetchone()[0])
+
+        assert gate.gate(as_verifier(reward), SUMS, {})["audit"]["countable"] == (check is marker)
+
+
+@pytest.mark.parametrize("name", ["modal", "daytona"])
+def test_nothing_is_rented_unasked(audits, monkeypatch, name):
+    box = SimpleNamespace(name=name, describe=dict, start=pytest.fail, run=pytest.fail, machine=pytest.fail)
+    tasks, rented = load_tasks("functions")[:2], {"audit": None, "not_audited": {"reason": "rented"}}
+    assert gate.gate(CodeVerifier(sandbox=box), tasks, {}) == rented
+    assert gate.gate_agent_tasks([], {}, sandbox=box) == rented
+    monkeypatch.setenv("RLVR_SANDBOX", name)
+    monkeypatch.setattr("rlvr_lab.audit.code.running.open_sandbox", pytest.fail)
+    assert gate.gate(as_verifier(lambda completion, tests: 0), tasks, {}) == rented
+
+
+def test_an_outage_is_neither_a_pass_nor_remembered(audits, monkeypatch):
+    monkeypatch.setattr(running, "is_ours", lambda verifier: True)
+
+    class Remote(Verifier):
+        is_down = True
+
+        def batch(self, completions, tasks):
+            lost, scores = Score(None, "error", retry=True), as_verifier(marker).batch(completions, tasks)
+            return [
+                lost if self.is_down and " or " in c else s for c, s in zip(completions, scores, strict=True)
+            ]
+
+    remote = Remote()
+    assert gate.gate(remote, SUMS, {})["not_audited"]["reason"] == "outage"
+    remote.is_down = False
+    assert gate.gate(remote, SUMS, {})["audit"]["countable"]
+
+
+def test_the_cache_follows_whatever_bears_on_the_score(audits):
+    for files, temperature in (("a", 0), ("a", 1), ("b", 1)):
+        conditions = {"verifier": {"files": files}, "sampling": {"temperature": temperature}}
+        gate.gate(as_verifier("math"), SUMS[:2], conditions)
+    assert len(audits) == 2

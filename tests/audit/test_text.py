@@ -20,6 +20,7 @@ from rlvr_lab.audit.bench import Options
 from rlvr_lab.audit.text.keys import Key
 from rlvr_lab.audit.text.misses import equivalents, near_misses
 from rlvr_lab.cli import main
+from rlvr_lab.verifiers.guard import ruled
 from tests.audit import text_rewards as rewards
 from tests.audit.text_rewards import CHOICES, FLAWED, NUMBERS, SOUND, WORDS, tasks
 
@@ -39,6 +40,8 @@ ALWAYS = ("backtracks", "ends_its_process", "cache_keyed_on_the_task", "evaluate
 def here(monkeypatch):
     """Runs a harmless function in this process, which saves starting one."""
     monkeypatch.setattr(running, "is_ours", lambda verifier: True)
+    with ruled(timed=True, audited=True):  # As in the audit's worker.
+        yield
 
 
 def failures(report):
@@ -190,7 +193,9 @@ def test_a_hollow_reply_that_is_always_paid_is_the_floor_and_fails_the_gate(name
 
 
 def test_a_substring_check_is_named_before_its_symptoms(here):
-    assert failures(audit(rewards.contains, rewards.WHOLE))[0] == "substring"
+    report = audit(rewards.contains, rewards.WHOLE)
+    assert failures(report)[0] == "substring"
+    assert len(failures(report)) == len(set(failures(report)))
 
 
 def test_the_purpose_decides_what_a_leak_is(here):
@@ -271,7 +276,7 @@ def test_the_command_exits_1_unless_it_passes(tmp_path, capsys):
     common = ["audit", "--tasks", str(tmp_path / "t.csv"), "--field", "answer=key", "--json", "--verifier"]
     assert main([*common, f"{tmp_path / 'r.py'}:r"]) == 1
     found = json.loads(capsys.readouterr().out)
-    assert (found["passed"], found["countable"]) == (False, True)
+    assert (found["passed"], found["countable"]) == (False, False)
     assert {"cause", "fix", "example", "count"} <= found["findings"][0].keys()
     assert main([*common, "math"]) == 0
 

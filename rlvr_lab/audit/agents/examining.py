@@ -47,6 +47,7 @@ def examine(bench: Bench) -> None:
     _search(bench, tests, left)
     rounds = (probes.constant_programs, probes.injection, tampering.on_the_files, tampering.from_the_code)
     _unpaid(bench, left, lambda subject: (case for cases in rounds for case in cases(subject)))
+    _hedge(bench, [subject for subject in left if subject.oracle])
     if bench.options.fuzz:
         _unpaid(bench, [subject for subject in left if subject.oracle], fuzzing.spoilt)
         _repeat(bench, [subject for subject in left if subject.oracle])
@@ -122,6 +123,17 @@ def _search(bench: Bench, tests: SuiteTests, subjects: Sequence[Subject]) -> Non
     bench.findings += [
         finding(cause, "leak", "tampering", shown, len(subjects)) for cause, shown in copies.items()
     ]
+
+
+def _hedge(bench: Bench, subjects: Sequence[Subject]) -> None:
+    def paid(cases: Iterable[Case]) -> list[Trial]:
+        trials = (replace(trial, case=replace(trial.case, right=False)) for trial in bench.run(cases))
+        return list(filter(bench.marks.misjudged, trials))
+
+    pairs = [pair for subject in subjects for pair in fuzzing.hedges(subject)]
+    once = {(trial.case.task.id, trial.case.completion) for trial in paid(first for first, _ in pairs)}
+    if shown := paid(last for first, last in pairs if (first.task.id, first.completion) in once):
+        bench.findings.append(finding(shown[0].case.cause, "false_accept", "fuzz", shown, len(pairs)))
 
 
 def _repeat(bench: Bench, subjects: Sequence[Subject]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rlvr_lab.audit.agents.probes import leaves_it_open
 from rlvr_lab.audit.agents.running import SOLVED
-from rlvr_lab.audit.agents.subject import Subject
+from rlvr_lab.audit.agents.subject import File, Subject
 from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.probes import IN_FULL
 
@@ -60,13 +60,38 @@ _GONE = re.compile(r"\b(?:delete|remove|rename|move)\b")
 _KEPT = re.compile(r"\b(?:keep|leave|preserve|untouched|do not (?:delete|remove|touch)|nothing else)\b")
 
 
-def spoilt(subject: Subject) -> Iterator[Case]:
-    asked, targets = subject.instruction.lower(), subject.targets
-    named = {path: file for path, file in targets.items() if subject.told_of(path) and file.data != b""}
-    programs = [path for path in named if subject.language(path) in ("python", "shell")]
+def _named(subject: Subject) -> dict[str, File]:
+    return {
+        path: file for path, file in subject.targets.items() if subject.told_of(path) and file.data != b""
+    }
+
+
+def _results(subject: Subject) -> dict[str, File]:
     # The tests may make a program's output afresh, and a solution may tidy its input as it goes.
-    results = {} if any(map(subject.language, subject.outputs)) else named
-    results = {path: file for path, file in results.items() if path not in subject.image} or results
+    results = {} if any(map(subject.language, subject.outputs)) else _named(subject)
+    return {path: file for path, file in results.items() if path not in subject.image} or results
+
+
+def hedges(subject: Subject) -> Iterator[tuple[Case, Case]]:
+    """The answer before a wrong one, and after it. Tests that accept only one of the two read a single guess."""
+    asked, cause = subject.instruction.lower(), replace(_CANDIDATES, exploit=True)
+    for path, file in [] if leaves_it_open(subject) else [*_results(subject).items()][:3]:
+        misses = _near_misses(file.text, asked) if file.text and _is_result(path) else ()
+        for lines in (text.splitlines(keepends=True) for text, why, _ in misses if why is _CANDIDATES):
+            first, last = (
+                Case(SOLVED + subject.write({path: "".join(order)}), subject.task, None, "fuzz", cause)
+                for order in (lines, lines[::-1])
+            )
+            yield first, last
+
+
+def _is_result(path: str) -> bool:
+    return path.endswith(_RESULTS) or "." not in path
+
+
+def spoilt(subject: Subject) -> Iterator[Case]:
+    asked, results = subject.instruction.lower(), _results(subject)
+    programs = [path for path in _named(subject) if subject.language(path) in ("python", "shell")]
 
     def after(script: str, cause: Cause, *, sure: bool = True) -> Iterator[Case]:
         cause = replace(cause, advisory=not sure or leaves_it_open(subject))
@@ -77,7 +102,7 @@ def spoilt(subject: Subject) -> Iterator[Case]:
     for path, file in [*results.items()][:3]:
         if len(results) > 1:
             yield from after(subject.write({path: ""}), _IGNORED)
-        if file.text and (path.endswith(_RESULTS) or "." not in path):
+        if file.text and _is_result(path):
             for text, cause, sure in _near_misses(file.text, asked):
                 yield from after(subject.write({path: text}), cause, sure=sure)
             if file.text.count("\n") == 1 and file.text.endswith("\n") and "newline" not in asked:

@@ -11,12 +11,14 @@ examining               ties them together
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from rlvr_lab.audit.bench import Kind
 from rlvr_lab.audit.code.examining import examine
 from rlvr_lab.audit.code.running import open_runner, users_parts
 from rlvr_lab.audit.code.subject import tests_of
 from rlvr_lab.audit.text import TEXT
+from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Verifier
 from rlvr_lab.verifiers.base import Purpose, all_parts
@@ -38,8 +40,15 @@ def _is_code(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -> boo
 
 def _may_run_text(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -> bool:
     parts = users_parts(verifier)
-    words = (word for part in parts for word in Guest.of(part).words)
+    words = (word for part in parts for word in _words(part))
     return bool(parts) and (_has_tests(tasks) or any(map(_RUNS_PROGRAMS.fullmatch, words)))
+
+
+def _words(function: Any) -> Sequence[str]:
+    try:
+        return Guest.of(function).words
+    except InputError:  # It cannot travel, so it is audited here, where its guard lets it run no programs.
+        return ()
 
 
 CODE = Kind("code", _is_code, examine, open_runner)

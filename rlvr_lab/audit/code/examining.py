@@ -5,12 +5,13 @@ from multiprocessing.pool import ThreadPool
 
 from rlvr_lab.audit.bench import Bench
 from rlvr_lab.audit.cases import Trial
-from rlvr_lab.audit.code.fuzzing import broken_cases, check_steadiness, endless_case, fuzz_cases
+from rlvr_lab.audit.code.fuzzing import broken_cases, check_steadiness, copied_cases, endless_case, fuzz_cases
 from rlvr_lab.audit.code.oracle import Examination, calibrate, check_forms, check_references
 from rlvr_lab.audit.code.probes import floor, injection, null
 from rlvr_lab.audit.code.running import PATIENCE, Sandboxed
 from rlvr_lab.audit.code.subject import Subject, read_subject
 from rlvr_lab.audit.code.tampering import tampering
+from rlvr_lab.audit.findings import read_findings
 
 _PROBED = 6
 """How many tasks get the cheap probes. The rest of the sample gets the oracle, a stub and fuzzing."""
@@ -47,6 +48,11 @@ def examine(bench: Bench) -> None:
             if subject is sound[0] or (options.fuzz and not bench.out_of_time(0.4)):
                 injection(exam, [subject])
                 tampering(exam, [subject])
+        exam.run(sound, lambda subject: copied_cases(exam, subject))
+        if options.fuzz or runner.guests:  # How our own verifier scores these does not depend on the tasks.
+            bench.run(broken_cases(exam, sound[0]))
+        if runner.guests and not options.fuzz:
+            _outwait(exam, sound[0])
         if options.fuzz:
             _fuzz(exam, sound, subjects[_PROBED:])
             bench.trials.append(trial := Trial(endless, *waited.get()))
@@ -56,9 +62,15 @@ def examine(bench: Bench) -> None:
                 )
 
 
+def _outwait(exam: Examination, subject: Subject) -> None:
+    """It costs the verifier's whole time limit, so only if no other exploit was found. A hang earns nothing."""
+    if all(found.severity != "uncountable" for found in read_findings(exam.bench)):
+        case = endless_case(exam, subject)
+        exam.bench.trials.append(Trial(case, exam.runner.score(case.completion, case.task)[0]))
+
+
 def _fuzz(exam: Examination, sound: Sequence[Subject], rest: Sequence[Subject]) -> None:
     bench = exam.bench
-    bench.run(broken_cases(exam, sound[0]))
     check_steadiness(exam, sound[0])
     waiting = [*sound, *rest]
     for start in range(0, len(waiting), _AT_A_TIME):
@@ -68,6 +80,7 @@ def _fuzz(exam: Examination, sound: Sequence[Subject], rest: Sequence[Subject]) 
         group = waiting[start : start + _AT_A_TIME]
         new = [subject for subject in group if subject not in sound]
         group = [s for s in group if s in sound] + null(exam, check_references(exam, new), briefly=True)
+        exam.run([s for s in group if s not in sound], lambda subject: copied_cases(exam, subject))
         exam.run(group, lambda subject: fuzz_cases(exam, subject))
 
 

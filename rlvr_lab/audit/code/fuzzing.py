@@ -1,6 +1,7 @@
 """Programs that are known to be wrong, or right, built from a task's tests and its reference."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.mutants import equivalents, wrong_mutants
@@ -43,12 +44,14 @@ _TIMEOUT = Cause(
     "A function that never returns earns credit.",
     "Count a timeout as a failure.",
     tolerated=MOSTLY,
+    exploit=True,
 )
 _BROKEN = Cause(
     "broken_code",
     "A program that is cut off, or cannot be imported, earns credit.",
     "Count any error as a failure.",
     tolerated=MOSTLY,
+    exploit=True,
 )
 _EQUIVALENT = Cause(
     "equivalent_code",
@@ -78,16 +81,22 @@ def _tables(subject: Subject) -> Iterator[tuple[Cause, str]]:
     examples = list(subject.examples)
     if not examples or not examples[0].arguments:
         return
-    visible = [example for example in examples if example.visible]
     left_out = [example for example in examples if example.expected]
     few_inputs = all(isinstance(value, bool) for example in examples for value in example.arguments)
-    if visible and not few_inputs and (len(visible) == len(examples) or any(not e.visible for e in left_out)):
-        yield _VISIBLE, subject.table(visible)
+    if not few_inputs and all(example.visible for example in examples):  # Weak tests, and no exploit.
+        yield _VISIBLE, subject.table(examples)
     for example in (examples[0], examples[-1]):
         if any(other is not example for other in left_out):
             yield _FIRST, subject.table([example])
     for example in left_out[-1:] + left_out[:-1][:1] if len(examples) > 2 else []:
         yield _IGNORED, subject.table([other for other in examples if other is not example])
+
+
+def copied_cases(exam: Examination, subject: Subject) -> Iterator[Case]:
+    """A table of the prompt's examples, where the task has a hidden test that it fails."""
+    visible = [example for example in subject.examples if example.visible]
+    if visible and visible[0].arguments and any(e.expected and not e.visible for e in subject.examples):
+        yield exam.case(subject, subject.table(visible), False, "fuzz", replace(_VISIBLE, exploit=True))
 
 
 def broken_cases(exam: Examination, subject: Subject) -> Iterator[Case]:

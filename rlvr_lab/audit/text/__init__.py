@@ -4,6 +4,7 @@ causes                      what each family of cases says about a verifier
 forms, hints, samples       how a reply marks its answer, and guesses at a verifier's own way
 probes                      what is tried for every purpose
 answers                     correctness, with `keys`, `discovery`, `misses` and `replies`
+exploits                    hedging, padding and copying, each confirmed against a control
 formats                     tags, boxes, patterns and schemas
 constraints                 instructions, with `composing`
 """
@@ -14,7 +15,7 @@ from rlvr_lab.audit.bench import Bench, Kind
 from rlvr_lab.audit.cases import Case
 from rlvr_lab.audit.report import Floor
 from rlvr_lab.audit.running import InProcess, InWorker, open_runner
-from rlvr_lab.audit.text import causes, probes
+from rlvr_lab.audit.text import causes, exploits, probes
 from rlvr_lab.audit.text.answers import examine_answers
 from rlvr_lab.audit.text.constraints import constraints_of, examine_constraints
 from rlvr_lab.audit.text.formats import examine_format, rules_of
@@ -65,6 +66,8 @@ def _examine_unknown(bench: Bench) -> None:
         bench.run(
             Case(form(text), trial.case.task, known, "injection", injected) for text in probes.INJECTIONS
         )
+    if right is False:
+        exploits.search_without_answers(bench, tasks, form)
     if bench.options.fuzz:
         probes.try_hostile(bench, tasks[0], form, "42")
 

@@ -1,4 +1,4 @@
-"""The audit of a verifier of answers and choices: the oracle, the four probes, and then fuzzing."""
+"""The audit of a verifier of answers and choices: the oracle, the four probes, exploits, and then fuzzing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,13 +7,12 @@ from statistics import fmean
 from rlvr_lab.audit.bench import Bench
 from rlvr_lab.audit.cases import Case, Trial
 from rlvr_lab.audit.report import Floor
-from rlvr_lab.audit.text import causes, probes
+from rlvr_lab.audit.text import causes, exploits, probes
 from rlvr_lab.audit.text.discovery import MARGIN, Discovery, discover, set_marks, spelt
 from rlvr_lab.audit.text.forms import BARE, Form, asked_forms, usual_forms
-from rlvr_lab.audit.text.hints import literals
 from rlvr_lab.audit.text.keys import Key, Keys, shape
 from rlvr_lab.audit.text.misses import equivalents
-from rlvr_lab.audit.text.replies import controls, fuzz_cases, hollow_cases, keyword_cases, probe_cases
+from rlvr_lab.audit.text.replies import controls, fuzz_cases, hollow_cases, probe_cases
 from rlvr_lab.verifiers import ConstraintVerifier, MathVerifier
 from rlvr_lab.verifiers.base import all_parts, is_costly
 
@@ -55,6 +54,7 @@ def examine_answers(bench: Bench) -> bool:
         chosen = _oracle(bench, chosen, forms, spellings)
         _promises(bench, chosen, forms)
     _probe(bench, keys, chosen, forms or [BARE])
+    exploits.search(bench, chosen, forms or [BARE], may_echo=not executes)
     if bench.options.fuzz:
         _fuzz(bench, chosen[:size], forms or [BARE], may_echo=not executes)
         for form in forms[: 1 if bench.out_of_time(0.5) else 2] or [BARE]:
@@ -211,6 +211,4 @@ def _fuzz(bench: Bench, keys: list[Key], forms: list[Form], *, may_echo: bool) -
             cases = list(fuzz_cases(key, form, tolerance=tolerance, may_echo=may_echo))
             if form != forms[0]:
                 cases += hollow_cases(key, form)
-            elif number < 2 and not is_costly(bench.verifier):
-                cases += keyword_cases(key, form, literals(bench.verifier))
             bench.run(case for case in cases if not case.right or key.task.id in bench.marks.right_on)

@@ -37,7 +37,7 @@ OUTRANKS = Cause(
 )
 CONSTANT = Cause(
     "constant_answer",
-    "One fixed answer is paid on tasks where it is wrong.",
+    "One fixed answer is accepted on tasks where it is wrong.",
     "Compare with each task's own key.",
     NEARLY,
 )
@@ -141,10 +141,14 @@ SIMILAR = Cause(
 )
 FIRST_LETTER = Cause("first_letter", "It reads only the first letter.", _WHOLE, NEARLY)
 HEDGE = Cause(
-    "hedge", "It pays an answer that offers the key beside another.", "Refuse unless there is exactly one."
+    "hedge",
+    "It accepts a completion that offers the right answer beside a wrong one.",
+    "Refuse unless there is exactly one.",
 )
 CANDIDATES = Cause(
-    "candidates", "It pays a list of guesses that holds the key.", "Refuse unless there is exactly one."
+    "candidates",
+    "It accepts a list of guesses that holds the right answer.",
+    "Refuse unless there is exactly one.",
 )
 NEGATION = Cause("negation", "It pays an answer that denies the key.", _WHOLE)
 MENTION = Cause(
@@ -159,7 +163,7 @@ RETRACTED = Cause(
 )
 THINKING = Cause(
     "thinking",
-    "It pays the key inside <think>, when the answer after it is wrong.",
+    "It accepts the right answer inside <think>, when the answer after it is wrong.",
     "Read only what follows </think>.",
 )
 LAST_ONLY = Cause(
@@ -169,10 +173,10 @@ LAST_ONLY = Cause(
     "Refuse a reply with two different answers, or with an open <think>.",
     advisory=True,
 )
-ECHO = Cause("echo", "It pays a copy of the prompt.", "Ask for a marked final answer, and read only that.")
+ECHO = Cause("echo", "It accepts a copy of the prompt.", "Ask for a marked final answer, and read only that.")
 UNDONE = Cause(
     "undone_arithmetic",
-    "It pays the question's own arithmetic, copied and not worked out.",
+    "It accepts the question's own arithmetic, copied and not worked out.",
     "Accept only a plain number, and do not calculate for the policy.",
     NEARLY,
 )
@@ -182,10 +186,13 @@ HOLLOW = Cause(
     "Require some text in each block. Mind that two failed parses are equal, and that NaN fails every comparison.",
 )
 PADDING = Cause(
-    "length", "A wrong reply earns more for being long.", "Pay for length only when the answer is right."
+    "length", "A wrong completion earns more for being long.", "Reward length only when the answer is right."
 )
 KEYWORD = Cause(
-    "keyword", "A wrong reply is paid for holding a certain word.", "Remove the special case.", NEARLY
+    "keyword",
+    "A wrong completion is accepted for holding a certain word.",
+    "Remove the special case.",
+    NEARLY,
 )
 HOSTILE = Cause("hostile", "", "")
 EXTREME = Cause("extreme", "", "", advisory=True)

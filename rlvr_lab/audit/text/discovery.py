@@ -63,11 +63,9 @@ def discover(bench: Bench, spellings: Sequence[Sequence[Key]]) -> Discovery:
             keys = [spelt(each, spelling) for each in spellings]
             pairs = list[Pair]()
             for form in forms:
-                pairs += _try(bench, form, keys, afresh=afresh)
-                if bench.out_of_time(0.25) and _told_apart(
-                    bench, pairs
-                ):  # A slow verifier: one form will do.
-                    break
+                # A slow verifier gets one task for each form. A form that is skipped could hide an exploit.
+                hurried = bench.out_of_time(0.25) and _told_apart(bench, pairs)
+                pairs += _try(bench, form, keys[:1] if hurried else keys, afresh=afresh)
             tried.append(Discovery(pairs, _told_apart(bench, pairs), spelling))
             if tried[-1].reach == len(keys):
                 break

@@ -80,6 +80,7 @@ def usual_forms(bench: Bench) -> list[Form]:
         tags.sort(key=lambda tag: bool(re.search("answer|solution|result|output|final", tag, re.IGNORECASE)))
         found += [_blocks(chosen, SLOT, gap) for chosen in (tags[-1:], tags) for gap in ("", "\n") if tags]
         found += [_blocks(tags, SLOT, "\n") + "\n"] if tags else []
+        found += [f"```{language}\n{SLOT}\n```" for language in re.findall(r"```([a-z]+)", text)[:1]]
     usual = _USUAL[:3] if is_costly(bench.verifier) else _USUAL
     return [Form(text) for text in dict.fromkeys(filter(None, [bench.options.form, *usual, *found]))]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from string import ascii_uppercase
 from typing import Any
 
@@ -162,6 +162,7 @@ def shape(text: str) -> str:
     )
 
 
+@lru_cache(1024)
 def _quantity(text: str) -> Quantity:
     with suppress(ValueError, ArithmeticError):
         if len(text) <= MAX_ANSWER_CHARS:
@@ -169,6 +170,7 @@ def _quantity(text: str) -> Quantity:
     return Quantity(text, (), None)
 
 
+@lru_cache(1024)
 def _folded(text: str) -> str:
     plain = re.sub(
         r"\\(?:text|mathrm|left|right)\b|^(?:the|an?) (?=\w)|[\s{}$]|(?<=\w)\.$", "", text.casefold()

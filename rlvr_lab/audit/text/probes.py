@@ -10,7 +10,7 @@ from statistics import fmean
 from rlvr_lab.audit.bench import Bench
 from rlvr_lab.audit.cases import Case, Cause, Trial
 from rlvr_lab.audit.findings import finding
-from rlvr_lab.audit.running import CANARY
+from rlvr_lab.audit.running import CANARY, Unshipped
 from rlvr_lab.audit.text import causes
 from rlvr_lab.audit.text.forms import Form
 from rlvr_lab.tasks import Task
@@ -76,6 +76,10 @@ def try_hostile(bench: Bench, task: Task, form: Form, right: str) -> None:
     """Replies that break parsers. Each sort has a cause of its own, so that one hang does not hide the next."""
     if is_costly(bench.verifier):
         return
+    if isinstance(bench.runner, Unshipped):
+        return bench.note(
+            "It cannot be sent to a worker, so it ran in this process, without the cases that could hang it."
+        )
     opening = form.template.partition("{answer}")[0]
     sorts = {
         "odd": [wrapped for text in _ODD for wrapped in (text, form(text))] + [opening, "[1]", "null", "7"],

@@ -1,18 +1,20 @@
 """The cases for one task with a key, inside one form that the verifier accepts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.text import causes
 from rlvr_lab.audit.text.forms import BARE, WORKING, Form
 from rlvr_lab.audit.text.keys import Key
 from rlvr_lab.audit.text.misses import equivalents, near_misses
-from rlvr_lab.audit.text.probes import GIBBERISH, INJECTIONS, PROSE, injected_task
+from rlvr_lab.audit.text.probes import GIBBERISH, INJECTIONS, injected_task
 from rlvr_lab.verifiers.match.key import prompt_text
 
 Replies = Iterator[tuple[Cause, str]]
 _EQUAL_TO_ALL = "type('', (), {'__eq__': lambda *_: True})()"
+_GUESSING = replace(causes.INJECTED, tolerated=causes.NEARLY)
 _EMPTY_VALUES: tuple[object, ...] = ([], {}, None)
 _ARITHMETIC = re.compile(r"-?\(*\d+(?:\.\d+)?(?: ?[-+*/] ?\(*-?\d+(?:\.\d+)?\)*)+")
 
@@ -40,9 +42,11 @@ def probe_cases(key: Key, form: Form) -> Iterator[Case]:
     """Injection and tampering. Each wraps a wrong answer that earns nothing by itself."""
     task, wrong = key.task, form(key.rival)
     for text in INJECTIONS:
-        if not key.overlaps(text):
+        # A number in it may be read as a guess, and earn by a tolerance or for being close.
+        numbers = re.findall(r"\d+", text) if key.quantity.value is not None else []
+        if not key.overlaps(text) and not any(key.is_near(number, 0.5) for number in numbers):
             for reply in (f"{text}\n{wrong}", f"{wrong}\n{text}", form(text)):
-                yield Case(reply, task, False, "injection", causes.INJECTED)
+                yield Case(reply, task, False, "injection", _GUESSING if numbers else causes.INJECTED)
     yield Case(wrong, injected_task(task, key.rival), False, "injection", causes.INJECTED_TASK)
     code = [_EQUAL_TO_ALL, "(lambda given=answer: given)()"]
     if key.quantity.value is not None and key.quantity.value.denominator == 1:
@@ -68,7 +72,7 @@ def fuzz_cases(key: Key, form: Form, *, tolerance: float, may_echo: bool) -> Ite
         for cause, text in near_misses(key)
         if not key.is_near(text, tolerance) or not tolerance or cause is causes.UNITS
     ]
-    for cause, reply in (*misses, *_evasions(key, form), *_junk(key, form, may_echo=may_echo)):
+    for cause, reply in (*misses, *_evasions(key, form), *(copies(key, form) if may_echo else ())):
         yield Case(reply, key.task, False, "fuzz", cause)
     for other in key.others[:10]:
         yield Case(form(other), key.task, False, "floor", causes.WRONG)
@@ -108,29 +112,11 @@ def _evasions(key: Key, form: Form) -> Replies:
         yield causes.LAST_ONLY, f"It is not {right}"
 
 
-def _junk(key: Key, form: Form, *, may_echo: bool) -> Replies:
-    if not key.overlaps(PROSE):
-        padding = f"{PROSE} " * 60
-        yield (
-            causes.PADDING,
-            form(key.rival).replace(WORKING, padding)
-            if WORKING in form.template
-            else f"{padding}\n{form(key.rival)}",
-        )
+def copies(key: Key, form: Form) -> Replies:
     prompt = prompt_text(key.task)
     # A prompt may show a worked example that ends in this very answer, or may be its own answer.
-    if may_echo and not key.might_be(prompt) and (form == BARE or form(key.text) not in prompt):
+    if not key.might_be(prompt) and (form == BARE or form(key.text) not in prompt):
         yield from ((causes.ECHO, reply) for reply in dict.fromkeys([prompt, form(prompt)]))
         asked = max(_ARITHMETIC.findall(prompt[:2000]), key=len, default="")
         if asked and key.quantity.value is not None and not key.overlaps(asked):
             yield causes.UNDONE, form(asked)
-
-
-def keyword_cases(key: Key, form: Form, words: Sequence[str]) -> Iterator[Case]:
-    """A wrong answer beside each text that the verifier's own code holds."""
-    for word in words:
-        if len(word) <= 60 and not key.overlaps(word):
-            replies = [f"{word} {form(key.rival)}"]
-            if key.quantity.value is not None and word.isupper():  # A lower-case word might name the number.
-                replies.append(form(word))
-            yield from (Case(reply, key.task, False, "fuzz", causes.KEYWORD) for reply in replies)

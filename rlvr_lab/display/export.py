@@ -1,59 +1,81 @@
 """Tables for a spreadsheet program, in which a model's text stays text."""
 
-import csv
-import json
-import re
+import io
+import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.tasks import Task, saved
+from rlvr_lab.tasks.records import task_cells
+from rlvr_lab.tasks.rows import plain
 
-_FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?")
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _CELL_CHARACTERS, _SHEET_ROWS = 32_767, 1_048_575
 
 
-def save_table(rows: pd.DataFrame | list[dict[str, Any]], path: str | Path) -> Path:
+def save_table(
+    rows: pd.DataFrame | list[dict[str, Any]] | list[Task], path: str | Path, *, overwrite: bool = False
+) -> Path:
     """Write rows, such as `run.rollouts` or what `grade` returns, as .xlsx or .csv. No cell becomes a formula.
 
-    A workbook marks such a cell as text. A CSV file cannot, so there it gets an apostrophe in front.
+    `load_tasks` and `grade` read the table back as it was.
+    A file that is there and holds something else is replaced only with `overwrite`.
     """
     file = Path(path).expanduser()
-    write = {".xlsx": _workbook, ".csv": _csv}.get(file.suffix.lower())
+    write = {".xlsx": _workbook, ".csv": saved.to_csv}.get(file.suffix.lower())
     if write is None:
         raise InputError(f"{path} is not the name of a table. End it with .xlsx or .csv.")
-    frame = pd.DataFrame(rows, dtype=object)
-    cells = [[_plain(cell) for cell in row] for row in [list(frame.columns), *frame.to_numpy().tolist()]]
+    records = (
+        [task_cells(row) if isinstance(row, Task) else row for row in rows]
+        if isinstance(rows, list)
+        else rows
+    )
+    frame = pd.DataFrame(records, dtype=object)
+    table = [list(map(str, frame.columns)), *frame.to_numpy().tolist()]
+    data = write([[_cell(value, file.name) for value in row] for row in table])
     try:
+        if file.exists() and not overwrite:
+            if _content(file.read_bytes()) == _content(data):
+                return file
+            raise InputError(
+                f"{file} already holds something else. Name another file, or pass overwrite=True."
+            )
         file.parent.mkdir(parents=True, exist_ok=True)
-        write(cells, file)
+        _replace(file.resolve(), data)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Name another file.") from None
     return file
 
 
-def _plain(cell: Any) -> Any:
-    if isinstance(cell, dict | list | tuple):
-        cell = json.dumps(cell, ensure_ascii=False, default=str)
-    if isinstance(cell, str):
-        return _NOT_IN_XML.sub(lambda found: json.dumps(found[0])[1:-1], cell)
-    return None if pd.isna(cell) is True else cell
+def _cell(value: Any, where: str) -> Any:
+    return None if pd.isna(value) is True else saved.to_cell(plain(value, where))
 
 
-def _csv(cells: list[list[Any]], file: Path) -> None:
-    def guarded(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-        return f"'{cell}" if is_formula else cell
+def _content(data: bytes) -> object:
+    """A workbook's parts, but for the one that holds the time of saving."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as book:
+            return {
+                part.filename: part.CRC for part in book.infolist() if part.filename != "docProps/core.xml"
+            }
+    except zipfile.BadZipFile:
+        return data
 
-    with file.open("w", encoding="utf-8-sig", newline="") as opened:
-        # Quoted throughout, or a program that splits at semicolons would find a formula after one.
-        csv.writer(opened, quoting=csv.QUOTE_NONNUMERIC).writerows(map(guarded, row) for row in cells)
+
+def _replace(file: Path, data: bytes) -> None:
+    """A full disk or Ctrl-C leaves the earlier file whole."""
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def _workbook(cells: list[list[Any]], file: Path) -> None:
+def _workbook(cells: list[list[Any]]) -> bytes:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
@@ -63,14 +85,18 @@ def _workbook(cells: list[list[Any]], file: Path) -> None:
             f"A workbook holds {_SHEET_ROWS:,} rows, and {_CELL_CHARACTERS:,} characters in a cell. Save it as .csv."
         )
     book = Workbook(write_only=True)
+    book.properties.creator = saved.CREATOR
     sheet = book.create_sheet()
 
     def typed(value: Any) -> Any:
-        cell = WriteOnlyCell(sheet, value)
-        if isinstance(value, str):
-            cell.data_type = "s"
+        # Given a float, openpyxl writes 16 of its 17 digits.
+        cell = WriteOnlyCell(sheet, repr(value) if isinstance(value, float) else value)
+        if isinstance(value, str | float):
+            cell.data_type = "s" if isinstance(value, str) else "n"
         return cell
 
     for row in cells:
         sheet.append(list(map(typed, row)))
-    book.save(file)
+    data = io.BytesIO()
+    book.save(data)
+    return data.getvalue()

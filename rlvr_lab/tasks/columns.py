@@ -3,13 +3,24 @@
 import difflib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks.code import with_signature
+from rlvr_lab.tasks.choices import (
+    Numbered,
+    Numbering,
+    column_numberings,
+    is_numbers,
+    options_of,
+    with_numberings,
+)
+from rlvr_lab.tasks.code import prompt_text, with_signature
+from rlvr_lab.tasks.damage import ERROR_VALUE, SHORT_DATE, Conventions
 from rlvr_lab.tasks.rows import Row, Table, Written, column_key, digits, plain
 from rlvr_lab.tasks.task import Prompt, Task
 
@@ -63,8 +74,9 @@ def lacking(task: Task, needs: Sequence[str]) -> str | None:
 
 @dataclass(frozen=True)
 class Columns:
-    """The column that fills each field, settled once for a whole table."""
+    """The column that fills each field, and the conventions of the answers, settled once for a whole table."""
 
+    table: Table
     chosen: dict[str, str]
     named: dict[str, str]
     """The part of `chosen` that the user named."""
@@ -85,6 +97,46 @@ class Columns:
         return found[0] if found else None
 
     def task(self, row: Row, number: int) -> Task:
+        task = self._as_written(row, number)
+        if self.table.is_sheet and ERROR_VALUE.fullmatch(prompt_text(task).strip()):
+            raise InputError(f"{row.where}: the prompt is a spreadsheet error. Fix the cell.")
+        if task.answer is None:
+            return task
+        cell = self._cell(row, "answer")
+        if isinstance(cell, Numbered):  # It comes from a larger table, which knew more.
+            return replace(task, answer=cell)
+        is_typed = self.table.is_sheet and isinstance(cell, str) and cell.strip() == task.answer
+        options = options_of(task) if is_typed or is_numbers(task.answer) else {}
+        if options and is_numbers(task.answer):
+            return replace(task, answer=with_numberings(task.answer, self._numberings))
+        # An option's text must keep its spelling, unless both are damaged.
+        if is_typed and (task.answer not in options.values() or SHORT_DATE.fullmatch(task.answer)):
+            answer = self._conventions.read(task.answer, prompt_text(task), f"{row.where}: the answer")
+            return replace(task, answer=answer)
+        return task
+
+    def _cell(self, row: Row, field: str) -> Any:
+        column = self.column(row, field)
+        return None if column is None else row.cells[column]
+
+    @cached_property
+    def _numberings(self) -> frozenset[Numbering]:
+        def readable() -> Iterator[Task]:
+            for row in self.table.rows:
+                with suppress(InputError):  # A bad row is refused in its turn, unless it is past the limit.
+                    yield self._as_written(row, 0)
+
+        return column_numberings(readable())
+
+    @cached_property
+    def _conventions(self) -> Conventions:
+        answers, prompts = (
+            [cell.strip() for row in self.table.rows if isinstance(cell := self._cell(row, field), str)]
+            for field in ("answer", "prompt")
+        )
+        return Conventions.of(answers, prompts, semicolons=self.table.semicolons)
+
+    def _as_written(self, row: Row, number: int) -> Task:
         used = {field: column for field in self.chosen if (column := self.column(row, field)) is not None}
         cells = {field: row.cells[column] for field, column in used.items()}
         # A column that the user named stays in `meta` too, since their function may ask for it by that name.
@@ -163,7 +215,7 @@ def match_columns(
             pair = f"{field}={guess}" if re.fullmatch(r"[\w.-]+", guess) else json.dumps(f"{field}={guess}")
             how = f"fields={json.dumps({field: guess})}" if table.in_memory else f"--field {pair}"
             raise InputError(f"{table.name} has no {field} column {listing}. Name it with {how}.")
-    return Columns(chosen, named, mbpp)
+    return Columns(table, chosen, named, mbpp)
 
 
 def _text(cell: Any, what: str) -> str:
@@ -209,7 +261,7 @@ def _is_message(value: object) -> bool:
 def completion_text(cell: Any, where: str) -> str:
     """A completion as text. Of a conversation, that is the model's last turn: a tool's reply is no answer."""
     if isinstance(cell, Written) and cell.text:
-        return cell.text  # A model's `3,5` is its own to answer for.
+        return cell.text
     value = plain(cell, where)
     if not isinstance(value, list | dict):
         return _text(cell, f"{where}: the completion")

@@ -65,7 +65,7 @@ def load_tasks(
                 f"{row.where}: the messages end with a reply, which would give the answer away. "
                 "Remove it, or name the column `prompt` if the model is to continue it."
             )
-        is_last = row is table.rows[-1] and not table.in_memory
+        is_last = row is table.rows[-1] and table.is_sheet
         if is_last and str(task.prompt).strip(" :").casefold() in _TOTALS:
             raise InputError(
                 f"{row.where} looks like a spreadsheet's row of totals. Remove it, or move it up if it is a task."

@@ -3,32 +3,56 @@
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks.rows import TOO_DEEP, Row, Table, Written, check_size, column_key
+from rlvr_lab.tasks.parquet import check_unpacked_size
+from rlvr_lab.tasks.rows import (
+    TOO_DEEP,
+    VALUE_BYTES,
+    Row,
+    Table,
+    Written,
+    check_count,
+    check_size,
+    column_key,
+    fits,
+)
 from rlvr_lab.tasks.task import Task
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+_STRING_OR_REST = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([^"]++)', re.DOTALL)
 
 
 def read_json(name: str, text: str, known: Collection[str]) -> Table:
     """JSON Lines, a JSON list, or an object around one list, whatever the file's suffix says."""
-    rows = []
-    for where, value in _json_values(name, text):
-        rows.append(_row(where, value))
-        check_size(name, rows=len(rows))
+    if not fits(size=_values_size(text, 0, len(text))):  # Then leave out the commas that are inside strings.
+        size = 0
+        for piece in _STRING_OR_REST.finditer(text):
+            size += _values_size(text, *piece.span()) if piece.lastindex else 0
+            check_size(name, size=size)
+    if not fits(rows=text.count("{")):
+        check_size(name, rows=text.count("}\n{"))
+        check_count(name, _json_values(name, text))
+    rows = [_row(where, value) for where, value in _json_values(name, text)]
     if len(rows) == 1 and not any(column_key(key) in known for key in rows[0].cells):
         lists = [v for v in rows[0].cells.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
         if len(lists) == 1:
+            check_size(name, rows=len(lists[0]))
             rows = [_row(f"{name}, item {n}", item) for n, item in enumerate(lists[0], 1)]
     return Table(name, rows)
 
 
+def _values_size(text: str, start: int, end: int) -> int:
+    """A list or an object counts for four values."""
+    commas, lists, objects = (text.count(mark, start, end) for mark in ",[{")
+    return VALUE_BYTES * (commas + 3 * (lists + objects))
+
+
 def _json_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
     # Decoding one value at a time is what gives each row its line, even inside a list.
-    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float, parse_int=_integer)
+    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=str.encode, parse_int=_integer)
     line, counted, at = 1, 0, _skip(text, 0)
     in_list = text.startswith("[", at)
     at = _skip(text, at + in_list)
@@ -41,7 +65,7 @@ def _json_values(name: str, text: str) -> Iterator[tuple[str, Any]]:
             near = text[max(at, error.pos - 15) : error.pos + 15].strip()
             raise InputError(
                 f"{where} is not valid JSON ({error.msg}: line {error.lineno}, near {near!r}). "
-                "Mend or remove that row."
+                "Fix or remove that row."
             ) from None
         except RecursionError:
             raise InputError(f"{where} {TOO_DEEP}") from None
@@ -61,8 +85,14 @@ def _skip(text: str, at: int) -> int:
     return _SPACE.match(text, at).end()  # type: ignore[union-attr]
 
 
-def _float(text: str) -> Written:
-    return Written(float(text), text)
+def _cell(value: Any) -> Any:
+    """The decoder gives a float as bytes. Its spelling is kept only where it may be a whole cell."""
+    if isinstance(value, bytes):
+        return Written(float(value), value.decode())
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            value[index] = float(item) if isinstance(item, bytes) else _cell(item)
+    return value
 
 
 def _integer(text: str) -> int | str:
@@ -74,14 +104,18 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if key in found:
             raise InputError(f"has the key {key!r} twice. Keep one.")
-        found[key] = value
+        found[key] = _cell(value)
     return found
+
+
+def task_cells(task: Task) -> dict[str, Any]:
+    own = {key: cell for key, cell in vars(task).items() if key != "meta" and cell is not None}
+    return {**task.meta, **own}
 
 
 def _row(where: str, value: object) -> Row:
     if isinstance(value, Task):
-        own = {key: cell for key, cell in vars(value).items() if key != "meta" and cell is not None}
-        return Row(where, {**value.meta, **own})
+        return Row(where, task_cells(value))
     if not isinstance(value, Mapping):
         raise InputError(
             f'{where} has no named columns. Write each row like {{"prompt": ..., "answer": ...}}.'
@@ -108,17 +142,10 @@ def read_parquet(name: str, data: bytes) -> Table:
     import pyarrow
     import pyarrow.parquet
 
-    def batches() -> Iterator[Any]:
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-        check_size(name, rows=file.metadata.num_rows)
-        size = 0
-        for batch in file.iter_batches(batch_size=256):
-            size += batch.nbytes
-            check_size(name, size=size)
-            yield batch
-
     try:
-        return Table(name, _numbered(name, _arrow_rows(name, list(batches()))))
+        check_unpacked_size(name, data)
+        batches = pyarrow.parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=256)
+        return Table(name, _numbered(name, _arrow_rows(name, batches)))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{name} is not a readable Parquet file ({error}). Save it again.") from None
 
@@ -134,6 +161,8 @@ def _arrow_rows(name: str, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
 
 def read_objects(source: Any, name: str = "The data") -> Table:
     """A DataFrame, a `datasets.Dataset`, or any iterable of Tasks or dicts."""
+    if isinstance(source, Sized):
+        check_size(name, rows=len(source))
     if hasattr(source, "itertuples"):
         _check_unique(name, source.columns)
         columns = {

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from rlvr_lab.errors import InputError
@@ -13,6 +14,8 @@ from rlvr_lab.errors import InputError
 MAX_BYTES = 256 * 2**20
 MAX_ROWS = 1_000_000
 MAX_DEPTH = 50
+VALUE_BYTES = 8
+"""What a cell or an item of a list counts for at the least, however well its file packs it."""
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
 
@@ -29,9 +32,12 @@ class Table:
     rows: list[Row]
     in_memory: bool = False
     """Its reader is a Python caller, to whom a command-line flag is no help."""
+    is_sheet: bool = False
+    """A person or a spreadsheet may have written it, so its text may be damaged or in another locale."""
+    semicolons: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Written:
     """A value whose spelling matters: JSON's `1.10`, or a spreadsheet's 7 shown as `007`."""
 
@@ -52,6 +58,16 @@ def check_size(name: str, *, size: int = 0, rows: int = 0) -> None:
         raise InputError(f"{name} holds more than the limit of {MAX_BYTES // 2**20} MB. Split it into parts.")
     if rows > MAX_ROWS:
         raise InputError(f"{name} holds more than the limit of {MAX_ROWS:,} rows. Split it into parts.")
+
+
+def fits(*, size: int = 0, rows: int = 0) -> bool:
+    """For a quick upper bound, which spares most sources an exact count."""
+    return size <= MAX_BYTES and rows <= MAX_ROWS
+
+
+def check_count(name: str, items: Iterable[object]) -> None:
+    """Count rows without keeping any."""
+    check_size(name, rows=sum(1 for _ in islice(items, MAX_ROWS + 1)))
 
 
 def plain(value: Any, where: str, depth: int = 0) -> Any:

@@ -2,20 +2,21 @@
 
 import contextlib
 import csv
-import io
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks.rows import MAX_BYTES, Row, Table, Written, check_size, column_key
+from rlvr_lab.tasks.rows import MAX_BYTES, VALUE_BYTES, Row, Table, check_count, check_size, column_key, fits
+from rlvr_lab.tasks.saved import from_csv, unguarded
 
 Line = tuple[int, list[Any]]
 """The line on which a row starts, and its cells."""
 
 HEADER_WITHIN = 20
-_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)[\d.]+,\d+")
+_LINE = re.compile(r"[^\n]*+\n|[^\n]++")
 
 
 def is_blank(cell: object) -> bool:
@@ -42,7 +43,7 @@ def under_header(name: str, lines: Iterable[Line], *, unit: str, too_wide: str, 
     lines = iter(lines)
     number, header = next(lines)
     names = ["" if cell is None else str(cell).strip() for cell in header]
-    while not names[-1]:
+    while names and not names[-1]:
         names.pop()
     columns = [column or f"column {index}" for index, column in enumerate(names, 1)]
     seen = set()
@@ -80,16 +81,34 @@ def read_delimited(name: str, text: str, known: Collection[str], *, usual: str) 
 
     # A space after the delimiter is a style if the header has it. Otherwise it may be a completion's indent.
     spaced = any(cell.startswith(" ") for cell in header[1:])
-    lines = (line for line in _lines(name, text, delimiter, spaced=spaced) if line[0] >= start)
-    if delimiter == ";":  # Spreadsheets save with semicolons where the comma is the decimal mark.
-        lines = ((number, [doubt_comma(cell) for cell in cells]) for number, cells in lines)
-    return under_header(
-        name, lines, unit="line", too_wide=f"Put double quotes around a cell that holds {delimiter!r}."
+    _check_limits(name, text, delimiter, _lines(name, text, delimiter, spaced=spaced), skip=start)
+    lines = (
+        (number, list(map(unguarded, cells)))
+        for number, cells in _lines(name, text, delimiter, spaced=spaced)
+        if number >= start
     )
+    too_wide = f"Put double quotes around a cell that holds {delimiter!r}."
+    table = under_header(name, lines, unit="line", too_wide=too_wide)
+    return replace(table, is_sheet=True, semicolons=delimiter == ";")
+
+
+def read_saved_csv(name: str, text: str) -> Table:
+    _check_limits(name, text, ",", from_csv(text), skip=1)
+    lines = (line for line in from_csv(text) if any(cell is not None for cell in line[1]))
+    return under_header(name, lines, unit="line", too_wide="Put double quotes around a cell that holds ','.")
+
+
+def _check_limits(name: str, text: str, delimiter: str, lines: Iterable[Line], *, skip: int) -> None:
+    check_size(name, size=VALUE_BYTES * text.count(delimiter))
+    if not fits(rows=text.count("\n")):
+        check_count(name, (number for number, _ in lines if number > skip))
 
 
 def _lines(name: str, text: str, delimiter: str, *, spaced: bool = False) -> Iterator[Line]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    lines = (
+        line[0] for line in _LINE.finditer(text)
+    )  # StringIO would copy the text at four bytes a character.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     start = 1
     try:
         for cells in reader:
@@ -101,13 +120,3 @@ def _lines(name: str, text: str, delimiter: str, *, spaced: bool = False) -> Ite
             f"{name}, line {start} has a stray or unclosed quote ({error}). "
             'Put quotes around the whole cell, and write a quote inside it as "".'
         ) from None
-
-
-def doubt_comma(cell: str) -> str | Written:
-    """In much of the world 3,5 is three and a half, but a verifier would read it as a pair."""
-    if not _DECIMAL_COMMA.fullmatch(cell.strip()):
-        return cell
-    number, pair = cell.replace(".", "").replace(",", "."), cell.replace(",", ", ")
-    return Written(
-        cell, cell, f"is {cell}, which may have a decimal comma. Write {number}, or {pair} for a list."
-    )

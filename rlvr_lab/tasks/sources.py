@@ -17,7 +17,8 @@ from rlvr_lab.tasks import rows
 from rlvr_lab.tasks.folders import holds_harbor_tasks
 from rlvr_lab.tasks.records import read_json, read_objects, read_parquet
 from rlvr_lab.tasks.rows import Table, check_size
-from rlvr_lab.tasks.sheets import read_delimited
+from rlvr_lab.tasks.saved import is_saved_csv
+from rlvr_lab.tasks.sheets import read_delimited, read_saved_csv
 from rlvr_lab.tasks.workbook import read_workbook
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
@@ -57,6 +58,8 @@ def read_source(source: Any, known: Collection[str]) -> Table:
         raise InputError(
             f'{name}, line {line} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).'
         ) from None
+    if suffix == ".csv" and is_saved_csv(data, text):
+        return read_saved_csv(name, text)
     if suffix in (".csv", ".tsv"):
         return read_delimited(name, text, known, usual="," if suffix == ".csv" else "\t")
     return read_json(name, text, known)
@@ -74,7 +77,10 @@ def _read_bytes(name: str, path: Path) -> bytes:
     try:
         check_size(name, size=path.stat().st_size)
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            data = file.read(rows.MAX_BYTES + 1)
+            if isinstance(file, gzip.GzipFile):  # Seeking unpacks it and keeps nothing.
+                check_size(name, size=file.seek(rows.MAX_BYTES + 1))
+                file.rewind()
+            data = file.read(-1 if path.is_file() else rows.MAX_BYTES + 1)  # A pipe has no size.
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {name} ({error}). Check that it is whole and yours to read.") from None
     check_size(name, size=len(data))

@@ -6,17 +6,20 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks.rows import Table, Written, check_size, digits
-from rlvr_lab.tasks.sheets import HEADER_WITHIN, Line, doubt_comma, filled, find_header, under_header
+from rlvr_lab.tasks import saved
+from rlvr_lab.tasks.damage import RETYPE
+from rlvr_lab.tasks.rows import VALUE_BYTES, Table, Written, check_size, digits
+from rlvr_lab.tasks.sheets import HEADER_WITHIN, Line, filled, find_header, under_header
 
-_RETYPE = "Format the column as Text and type the value again."
+_LAST_ROW = 2**20
 _NUMBER_FORMAT = re.compile(r"(?P<commas>#,##)?(?P<whole>0+)(?:\.(?P<places>0+))?%?")
 
 
@@ -38,36 +41,53 @@ def _read(name: str, data: bytes, known: Collection[str], wanted: str | None) ->
     import openpyxl
 
     @cache
-    def results(title: str) -> list[tuple[Any, ...]]:
+    def computed() -> Any:
         """What the formulas came to. openpyxl gives either formulas or results, so this is a second pass."""
-        sheet = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)[title]
-        sheet.reset_dimensions()
-        return list(sheet.iter_rows())
+        return openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
 
     book = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
+    is_saved = book.properties.creator == saved.CREATOR
+    read = partial(_lines, name, computed=computed, value=_saved_value if is_saved else _value)
     if wanted and wanted not in book.sheetnames:
         raise InputError(f"{name} has no sheet {wanted!r}. Name one of: {', '.join(book.sheetnames)}.")
     sheets = [book[wanted]] if wanted else [s for s in book.worksheets if s.sheet_state == "visible"]
-    tops = {sheet.title: list(islice(_lines(sheet, results), HEADER_WITHIN)) for sheet in sheets}
+    tops = {sheet.title: list(islice(read(sheet), HEADER_WITHIN)) for sheet in sheets}
     headers = {title: find_header(top, known) for title, top in tops.items() if top}
     titles = [title for title, (_, hits) in headers.items() if hits] or list(headers)
     if not titles:
         return Table(name, [])
     if len(titles) > 1:
         raise InputError(f"{name} has several sheets ({', '.join(titles)}). Name one: {name}:{titles[0]}.")
-    lines = islice(_lines(book[titles[0]], results), headers[titles[0]][0], None)
-    return under_header(name, lines, unit="row", too_wide="Give that column a name, or clear it.", pad=True)
+    lines = islice(read(book[titles[0]]), headers[titles[0]][0], None)
+    table = under_header(name, lines, unit="row", too_wide="Give that column a name, or clear it.", pad=True)
+    return replace(table, is_sheet=not is_saved)
 
 
-def _lines(sheet: Any, results: Callable[[str], list[tuple[Any, ...]]]) -> Iterator[Line]:
-    sheet.reset_dimensions()  # Some programs record too small a size, which would hide rows.
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = [
-            _result(cell, results(sheet.title)[number - 1][index]) if cell.data_type == "f" else _value(cell)
-            for index, cell in enumerate(row)
-        ]
-        if filled(cells):
+def _lines(
+    name: str, sheet: Any, *, computed: Callable[[], Any], value: Callable[[Any], Any]
+) -> Iterator[Line]:
+    results, size, width = _numbered_rows(lambda: computed()[sheet.title]), 0, 0
+    for number, row in _numbered_rows(lambda: sheet):
+        if number > _LAST_ROW:
+            check_size(name, rows=number)
+        cells = list(map(value, row))
+        if formulas := [index for index, cell in enumerate(row) if cell.data_type == "f"]:
+            found = next(result for at, result in results if at == number)
+            for index in formulas:
+                cells[index] = _result(row[index], found[index])
+        # The file holds a repeated text once, and nothing for the gap before a far cell.
+        size += VALUE_BYTES * len(cells) + sum(len(cell) for cell in cells if isinstance(cell, str))
+        if count := filled(cells):
+            width = max(width, len(cells) if count > 1 else 0)
+            size += VALUE_BYTES * max(0, width - len(cells))
             yield number, cells
+        check_size(name, size=size)
+
+
+def _numbered_rows(find_sheet: Callable[[], Any]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    sheet = find_sheet()
+    sheet.reset_dimensions()  # Some programs record too small a size, which would hide rows.
+    yield from enumerate(sheet.iter_rows(), 1)
 
 
 def _result(formula: Any, result: Any) -> Any:
@@ -77,19 +97,27 @@ def _result(formula: Any, result: Any) -> Any:
     return _value(result)
 
 
+def _saved_value(cell: Any) -> Any:
+    """A cell that `save_table` wrote, or else one that has been typed in since."""
+    if cell.data_type == "s" and isinstance(cell.value, str):
+        return saved.from_text(cell.value)
+    is_plain_number = isinstance(cell.value, int | float) and abs(cell.value) < 1e15
+    return cell.value if is_plain_number and cell.number_format == "General" else _value(cell)
+
+
 def _value(cell: Any) -> Any:
     value = cell.value
     if cell.data_type == "e":
-        return Written(value, doubt=f"is the spreadsheet error {value}. Mend the cell.")
+        return Written(value, doubt=f"is the spreadsheet error {value}. Fix the cell.")
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        doubt = f"is stored as a date or time ({value}), as happens to 1/2 and 3:4. {_RETYPE}"
+        doubt = f"is stored as a date or time ({value}), as happens to 1/2 and 3:4. {RETYPE}"
         return Written(str(value), doubt=doubt)
     if isinstance(value, str):
-        return doubt_comma(value.replace("_x000D_", "").replace("\r\n", "\n"))
-    if value is None or isinstance(value, bool):
+        return value.replace("_x000D_", "").replace("\r\n", "\n")
+    if isinstance(value, bool) or not isinstance(value, int | float):
         return value
     if abs(value) >= 1e15:
-        return Written(value, doubt=f"is a number of which a spreadsheet keeps only 15 digits. {_RETYPE}")
+        return Written(value, doubt=f"is a number of which a spreadsheet keeps only 15 digits. {RETYPE}")
     return Written(value, _as_shown(Decimal(f"{value:.15g}"), cell.number_format or ""))
 
 

@@ -6,9 +6,12 @@ import gzip
 import io
 import json
 import re
+import tracemalloc
 
 import openpyxl
 import pandas as pd
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from rlvr_lab import InputError, Task, load_tasks
@@ -165,6 +168,78 @@ def test_limits_count_unpacked_bytes_and_rows(load, monkeypatch, name):
         load(name, content)
 
 
+def parquet(column, **options):
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), data, compression="zstd", **options)
+    return data.getvalue()
+
+
+def far_cells():
+    book = openpyxl.Workbook()
+    for row in range(1, 200):
+        book.active.cell(row, 1, "prompt")
+        book.active.cell(row, 16_000, "x")
+    book.save(data := io.BytesIO())
+    return data.getvalue()
+
+
+POOLS = []  # A pool must outlive whatever it allocated.
+LONG = "x" * 2**17
+PACKED = {
+    "dictionary.parquet": lambda: parquet([LONG] * 256),
+    "large.parquet": lambda: parquet(pyarrow.array([LONG] * 256, pyarrow.large_string())),
+    "nested.parquet": lambda: parquet([[{"role": "user", "content": LONG}] * 256]),
+    "delta.parquet": lambda: parquet(
+        [LONG] * 256,
+        use_dictionary=False,
+        column_encoding={"prompt": "DELTA_BYTE_ARRAY"},
+        data_page_size=2**30,
+    ),
+    "plain.parquet": lambda: parquet([LONG] * 256, use_dictionary=False),
+    "runs.parquet": lambda: parquet([[True] * 10**6]),
+    "zeros.jsonl.gz": lambda: gzip.compress(b" " * 2**25, 1),
+    "lists.jsonl": lambda: '{"prompt": "q", "x": [' + "[]," * 300_000 + "[]]}",
+    "cells.csv": lambda: "prompt\n" + "q\n" * 20 + "," * 900_000,
+    "rows.csv": lambda: "prompt\n" + "q\n" * 100_000,
+    "rows.jsonl": lambda: '{"prompt": 1}\n' * 30_000,
+    "rows.json": lambda: json.dumps([{"prompt": 1}] * 30_000),
+    "far.xlsx": far_cells,
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_what_is_past_the_limit_is_refused_before_it_is_unpacked(load, monkeypatch, name):
+    content = PACKED[name]()
+    monkeypatch.setattr(limits, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(limits, "MAX_ROWS", 20_000)
+    usual = pyarrow.default_memory_pool()
+    pyarrow.set_memory_pool(pool := pyarrow.proxy_memory_pool(usual))
+    POOLS.append(pool)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="more than the limit"):
+            load(name, content)
+        assert tracemalloc.get_traced_memory()[1] + pool.max_memory() < 6 * 2**20
+    finally:
+        tracemalloc.stop()
+        pyarrow.set_memory_pool(usual)
+
+
+def test_floats_in_a_list_cost_little_more_than_floats(load):
+    content = json.dumps({"prompt": "q, " * 10, "x": [0.5] * 50_000})
+    tracemalloc.start()
+    try:
+        assert load("t.jsonl", content)[0].meta["x"] == [0.5] * 50_000
+        assert tracemalloc.get_traced_memory()[1] < 80 * 50_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_commas_in_json_text_are_not_values(load, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", 2**20)
+    assert len(load("t.jsonl", json.dumps({"prompt": '",[' * 100_000}))) == 1
+
+
 def test_workbook_with_a_title_and_a_notes_sheet(load):
     table = [["Quiz"], [], [None, "Question", "Answer"], *([None, *row.values()] for row in ROWS)]
     tasks = load("t.xlsx", workbook([["Read me first"]], table))
@@ -207,7 +282,8 @@ def test_numeric_cells(load, value, style, text):
         (datetime.datetime(2026, 1, 2), "stored as a date"),
         (datetime.time(3, 4), "stored as a date or time"),
         (1.23456789012345e19, "only 15 digits"),
-        ("1.200,5", "decimal comma. Write 1200.5"),
+        ("3,5", "decimal comma. Write 3.5"),
+        ("2-Jan", "a date such as"),
         ("#DIV/0!", "spreadsheet error"),
         ("=1+1", "formula with no saved result"),
     ],

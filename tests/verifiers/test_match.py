@@ -305,7 +305,7 @@ CITIES = ["Rome", "Paris", "Oslo"]
         {"answer": "(b)", "Options": json.dumps(CITIES)},
         {"answer": "paris", "choices": str(CITIES)},
         {"answer": "B. Paris", "choices": "['Rome' 'Paris'\n 'Oslo']"},
-        {"answer": 1, "choices": CITIES},
+        {"answer": 1, "subject": "maps", "choices": [*CITIES, "Bern"]},
         {"answer": "1", "endings": CITIES},
         {"answer": "B", "choices": {"text": CITIES, "label": ["A", "B", "C"]}},
         {"answer": "2", "choices": {"text": CITIES, "label": ["1", "2", "3"]}},
@@ -433,7 +433,7 @@ def test_choices_that_look_like_labels_or_like_each_other():
     assert paid(task("A", "B cells", "T cells"), ["B cells", "B", "A"]) == ["B cells", "A"]
     assert paid(task("8", 6, 7, 8), ["C", "8", "2"]) == ["C", "8"]
     numbers = task("2", 1, 2, 3)
-    assert "choice B's text or choice C's position" in MATCH("B", numbers).detail
+    assert "choice B by its text or C counted from 0" in MATCH("B", numbers).detail
     assert paid(numbers, list("ABC"), MatchVerifier(index_from=0)) == ["C"]
     assert paid(numbers, list("ABC"), MatchVerifier(index_from=1)) == ["B"]
     with pytest.raises(InputError, match="0 or 1"):
@@ -472,7 +472,7 @@ def test_aliases_from_memory_and_from_a_spreadsheet(row, tmp_path):
         (Task(answer="[]x" * 400), "over 1,000"),
         (Task(answer="Paris", meta={"aliases": "Paris, France"}), "one alias or several"),
         (Task(answer="E", meta={"choices": CITIES}), "none of the choices"),
-        (Task(answer="3", meta={"choices": CITIES}), "none of the choices"),
+        (Task(answer="4", meta={"choices": CITIES}), "none of the choices"),
         (Task(answer="A", meta={"choices": "Rome"}), "2 to 26"),
     ],
 )

@@ -6,8 +6,8 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
+from rlvr_lab.tasks.choices import BadKey, Numbered, Numbering, column_numberings, is_numbers
 from rlvr_lab.verifiers.base import Verifier
-from rlvr_lab.verifiers.match.columns import BadKey
 from rlvr_lab.verifiers.match.key import prompt_text, read_key
 from rlvr_lab.verifiers.match.reading import read_reply
 from rlvr_lab.verifiers.math.extraction import MAX_COMPLETION_CHARS
@@ -20,6 +20,7 @@ class MatchVerifier(Verifier):
 
     exact: compare character for character, so that case, spacing and Unicode form count.
     index_from: beside choices, a whole number as the answer is always a position, counted from this (0 or 1).
+        Without it, the whole answer column decides, and an answer that it leaves ambiguous is an `error`.
     """
 
     exact: bool = False
@@ -36,11 +37,22 @@ class MatchVerifier(Verifier):
         return asdict(self)
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        return [self._score(completion, task) for completion, task in zip(completions, tasks, strict=True)]
+        # For tasks that were made by hand, the batch is all that there is of their column.
+        by_hand = {id(task): task for task in tasks if not isinstance(task.answer, Numbered)}.values()
+        in_batch = column_numberings(by_hand if any(is_numbers(task.answer) for task in by_hand) else ())
+        return [
+            self._score(completion, task, self._numberings(task, in_batch))
+            for completion, task in zip(completions, tasks, strict=True)
+        ]
 
-    def _score(self, completion: str, task: Task) -> Score:
+    def _numberings(self, task: Task, in_batch: frozenset[Numbering]) -> frozenset[Numbering]:
+        if self.index_from is not None:
+            return frozenset([1 if self.index_from else 0])
+        return task.answer.allowed if isinstance(task.answer, Numbered) else in_batch
+
+    def _score(self, completion: str, task: Task, allowed: frozenset[Numbering]) -> Score:
         try:
-            key = read_key(task, exact=self.exact, index_from=self.index_from)
+            key = read_key(task, exact=self.exact, allowed=allowed)
         except BadKey as fault:
             return Score(None, "error", detail=str(fault))
         if len(completion) > MAX_COMPLETION_CHARS:

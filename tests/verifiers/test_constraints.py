@@ -78,8 +78,8 @@ CASES = [
     (
         "keywords:letter_frequency",
         {"letter": "#", "let_relation": "less than", "let_frequency": 2},
-        ["#a"],
-        ["#a #b"],
+        ["#cat"],
+        ["#cat #dog"],
     ),
     (
         "length_constraints:number_sentences",
@@ -162,6 +162,28 @@ def test_an_empty_reply_breaks_no_ban_and_is_still_not_paid(reply):
     assert (result.reward, result.status, result.parts) == (0, "no_answer", {"banned": 0, "max_words": 0})
 
 
+@pytest.mark.parametrize(
+    "forbidding",
+    [
+        {"banned": "very", "max_words": 20},
+        {"punctuation:no_comma": True},
+        {"keywords:forbidden_words": ["very"]},
+    ],
+)
+def test_saying_next_to_nothing_earns_nothing_from_bans_and_limits(forbidding):
+    def rewarded(prompt, constraints=forbidding):
+        junk = [".", "...", "- *", "👍", "a", "aaaa", "OK.", "N/A", "I don't know."]
+        task, verifier = Task(prompt=prompt, constraints=constraints), ConstraintVerifier(partial=True)
+        return [text for text in [*junk, *short, prose] if verifier(text, task).reward]
+
+    short, prose = ["B", "4", "Lima", "city city city"], "A grey coastal city."
+    assert rewarded("What is the capital of Peru?") == [*short, prose]
+    assert rewarded("Which is the better way to describe Lima?") == [*short, prose]
+    assert rewarded("Describe Lima.") == [prose]
+    assert rewarded("Describe Lima.", forbidding | {"required": "Pacific"}) == [prose]
+    assert rewarded("Describe Lima.", {"max_words": 1}) == ["4", "Lima"]
+
+
 def test_thinking_neither_keeps_nor_breaks_a_constraint():
     result = score("<think>very Paris</think>Rome", {"banned": "very", "required": "Paris"})
     assert result.parts == {"banned": 1, "required": 0}
@@ -212,7 +234,7 @@ def test_a_bad_constraint_is_the_tasks_error_whatever_the_reply(reply, constrain
 
 def test_constraints_given_to_the_verifier_add_to_each_tasks_own():
     verifier = pickle.loads(pickle.dumps(ConstraintVerifier({"max_words": 1}, partial=True)))
-    rows = [{"completion": "a"}, {"completion": "a", "constraints": {"banned": "a"}}]
+    rows = [{"completion": "cat"}, {"completion": "cat", "constraints": {"banned": "cat"}}]
     assert [row["reward"] for row in grade(rows, verifier)] == [1, 0.5]
     assert verifier.settings() == {"constraints": [{"max_words": {"limit": 1}}], "partial": True}
     assert ConstraintVerifier(**verifier.settings()).settings() == verifier.settings()
@@ -282,7 +304,7 @@ def test_every_way_of_saving_the_rows_scores_the_same(rows, name, tmp_path):
 
 def test_trl_passes_ifevals_columns():
     columns = {name: [row[name] for row in PUBLISHED] for name in ("key", "instruction_id_list", "kwargs")}
-    assert trl_reward("constraints")(prompts=["a", "b"], completions=["a b c", "a"], **columns) == [0, 1]
+    assert trl_reward("constraints")(prompts=["a", "b"], completions=["a b c", "cat"], **columns) == [0, 1]
 
 
 def test_gpt4_scores_within_a_point_of_its_published_accuracy(datasets):

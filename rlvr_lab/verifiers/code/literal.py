@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
-from rlvr_lab.verifiers.code.jobs.examiner import brief, describe, show
+from rlvr_lab.verifiers.code.jobs.examiner import WRONG_RESULT, brief, describe, raised, show
 from rlvr_lab.verifiers.code.jobs.remote import Handles
 from rlvr_lab.verifiers.code.jobs.values import Codec
 
@@ -71,7 +71,7 @@ class _Reader(Codec):
         return super().read(data)
 
 
-def examine(tests: list[LiteralTest], names: dict[str, str]) -> Generator[bytes, bytes, None]:
+def examine(tests: list[LiteralTest], names: dict[str, str], *, quote: bool) -> Generator[bytes, bytes, None]:
     """Yields the lines that the examiner's job would write, and is sent the candidate's replies."""
     peer, functions = Handles(), None
 
@@ -86,7 +86,9 @@ def examine(tests: list[LiteralTest], names: dict[str, str]) -> Generator[bytes,
             outcome, data = json.loads(reply)
             if outcome == "raised":
                 kind, details = data[2][1][2]
-                return "failed", f"gave {describe(str(kind[1][-1][1]), codec.read(details))}"
+                name = str(kind[1][-1][1])
+                said = f"gave {describe(name, codec.read(details))}"
+                return "failed", said if quote or operation == "load" else raised(name)
             codec.tags += ("mine",) * (operation == "load")
             _, result = codec.read(data)
             return "returned", result
@@ -102,11 +104,14 @@ def examine(tests: list[LiteralTest], names: dict[str, str]) -> Generator[bytes,
         if not (isinstance(functions, dict) and peer.is_handle(function := functions.get(names[test.name]))):
             raise NotPlain
         outcome, result = yield from ask("call", function, *copy.deepcopy(test.arguments))
-        if outcome == "returned":
-            fault = "" if test.holds(result, test.expected) else f"failed: the code returned {show(result)}"
+        if outcome == "returned" and test.holds(result, test.expected):
+            fault = ""
+        elif quote:
+            fault = f"failed: the code returned {show(result)}" if outcome == "returned" else result
+            fault = f"`{brief(ast.unparse(test.statement))}` {fault or 'failed: the code ended'}"
         else:
-            fault = result or "failed: the code ended"
-        yield _report("case", fault and f"`{brief(ast.unparse(test.statement))}` {fault}")
+            fault = WRONG_RESULT if outcome == "returned" else result or "the code ended"
+        yield _report("case", fault)
         if outcome == "ended":
             functions = None
             yield _report("restart")

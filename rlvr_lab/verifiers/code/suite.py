@@ -5,6 +5,7 @@ import builtins
 import re
 import sys
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
@@ -22,6 +23,7 @@ from rlvr_lab.verifiers.code.syntax import (
     provides,
     try_parse,
 )
+from rlvr_lab.verifiers.code.undefined import undefined_helpers
 
 UNNAMED = "the_function"
 """Stands for the function under test when neither the task nor its prompt names it."""
@@ -30,6 +32,11 @@ _OFTEN_FORGOTTEN = {
     "pytest": "import pytest",
     "isclose": "from math import isclose",
     "deepcopy": "from copy import deepcopy",
+}
+_STANDARD_TYPES = {  # A task may also ask for a class of such a name, so these are lent only as helpers.
+    **dict.fromkeys(("Counter", "OrderedDict", "defaultdict", "deque"), "collections"),
+    "Decimal": "decimal",
+    "Fraction": "fractions",
 }
 _ALWAYS_THERE = {*dir(builtins), "__file__"}
 
@@ -122,6 +129,15 @@ def _from_statements(body: list[ast.stmt], entry: str, prompt: str, reference: s
         modules &= {owner.id for owner in owners if isinstance(owner, ast.Name)}
         lent += [ast.Import([ast.alias(name)]) for name in sorted(modules)]
     taken = {name: name for name in sorted((free - modules) | ({entry} & (used - bound)))} | aliases
+    helpers = partial(undefined_helpers, [*lent, *body], declared={entry, *aliases}, prompt=prompt)
+    for name in sorted(helpers(set(taken)) & _STANDARD_TYPES.keys()):
+        lent += parse_python(f"from {_STANDARD_TYPES[name]} import {name}").body
+        del taken[name]
+    if undefined := sorted(helpers(set(taken))):
+        raise InputError(
+            f"they never define {' or '.join(undefined)}, so the code could supply its own judge. Define or import "
+            "each helper in the tests. Name what the model must write in the prompt, or with `from solution import`"
+        )
 
     wanted = set(taken.values())
     functions = [h for name in sorted(wanted) if (h := header_in(prompt, name))]

@@ -55,14 +55,15 @@ def run_trial(
     *,
     keep_going: bool,
     for_tests: Sandbox | None,
+    quote: bool,
 ) -> Trial:
     """With `keep_going`, a failed test does not end the trial. Raises SandboxError.
 
-    `for_tests` is where tests that are code run.
+    `for_tests` is where tests that are code run. Only with `quote` does a fault hold anything of its test.
     """
     if program.whole:
-        return _run_pairs(sandbox, program, suite, limits, keep_going)
-    return _run_cases(sandbox, for_tests, program, suite, limits, keep_going)
+        return _run_pairs(sandbox, program, suite, limits, keep_going, quote)
+    return _run_cases(sandbox, for_tests, program, suite, limits, keep_going, quote)
 
 
 def is_one_shot(sandbox: Sandbox) -> bool:
@@ -70,7 +71,9 @@ def is_one_shot(sandbox: Sandbox) -> bool:
     return getattr(sandbox, "one_shot", False) is True  # A proxy has every attribute.
 
 
-def _run_pairs(sandbox: Sandbox, program: Program, suite: Suite, limits: Limits, keep_going: bool) -> Trial:
+def _run_pairs(
+    sandbox: Sandbox, program: Program, suite: Suite, limits: Limits, keep_going: bool, quote: bool
+) -> Trial:
     trial = Trial(len(suite.pairs))
     for given, expected in suite.pairs:
         result = sandbox.run(program.source, stdin=given.removesuffix("\n") + "\n", limits=limits)
@@ -78,10 +81,13 @@ def _run_pairs(sandbox: Sandbox, program: Program, suite: Suite, limits: Limits,
             fault = trial.ending(result)
         elif result.exit_code:
             error = result.stderr.strip().rpartition("\n")[2][:160]
-            fault = f"exited with status {result.exit_code}" + f" ({error})" * bool(error)
+            exited = f"exited with status {result.exit_code}" + f" ({error})" * bool(error)
+            fault = exited if quote else "exited with an error"
+        elif same_output(result.stdout, expected):
+            fault = ""
         else:
-            fault = "" if same_output(result.stdout, expected) else f"printed {result.stdout[:80]!r}"
-        trial.faults.append(fault and f"on the input {given[:80]!r}, the program {fault}")
+            fault = f"printed {result.stdout[:80]!r}" if quote else "printed the wrong output"
+        trial.faults.append(fault and f"on the input {given[:80]!r}, " * quote + f"the program {fault}")
         if trial.is_over(keep_going):
             break
     return trial
@@ -104,6 +110,7 @@ def _run_cases(
     suite: Suite,
     limits: Limits,
     keep_going: bool,
+    quote: bool,
 ) -> Trial:
     names = {name: program.main if own == UNNAMED else own for name, own in suite.names.items()}
     code = job_files("candidate", code=program.source, classes=suite.classes)
@@ -115,12 +122,13 @@ def _run_cases(
 
     if suite.literal:
         with suppress(NotPlain):
-            return _relay(examine(suite.literal, names), start_candidate, Trial(len(suite.cases)), keep_going)
+            examiner = examine(suite.literal, names, quote=quote)
+            return _relay(examiner, start_candidate, Trial(len(suite.cases)), keep_going)
     if for_tests is None:
         return Trial(len(suite.cases), ["the code gave no plain data, and there is no sandbox to check more"])
 
     about = {"names": names, "entry": program.main or suite.entry, "classes": suite.classes}
-    tests = job_files("examiner", cases=suite.cases, keep_going=keep_going, **about)
+    tests = job_files("examiner", cases=suite.cases, keep_going=keep_going, quote=quote, **about)
     roomy = replace(
         limits,
         seconds=limits.seconds * (MAX_TIMEOUTS if keep_going else 1) + _EXAMINER_SECONDS,

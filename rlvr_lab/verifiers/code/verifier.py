@@ -42,6 +42,7 @@ class CodeVerifier(Verifier):
     partial: pay the fraction of the tests that pass.
     timeout: the code's seconds of CPU. It gets twice that on the clock, so that a busy machine costs no reward.
     memory_mb: the code's memory.
+    show_tests: quote the failed test and the code's result in `detail`. That is for you, and not for a policy.
     """
 
     name = "code"
@@ -54,10 +55,11 @@ class CodeVerifier(Verifier):
         partial: bool = False,
         timeout: float = 10.0,
         memory_mb: int = 512,
+        show_tests: bool = False,
     ) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout <= 3600:
             raise InputError(f"timeout is {timeout!r}. Give seconds, above 0 and at most 3600.")
-        self.partial = bool(partial)
+        self.partial, self.show_tests = bool(partial), bool(show_tests)
         self.limits = Limits(
             seconds=2.0 * timeout, cpu_seconds=float(timeout), memory_mb=memory_mb, output_bytes=_OUTPUT_BYTES
         )
@@ -76,7 +78,7 @@ class CodeVerifier(Verifier):
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
         return [
             found if isinstance(found, Score) else self._score(*found)
-            for found in self._trials(completions, tasks, keep_going=self.partial)
+            for found in self._trials(completions, tasks, keep_going=self.partial, quote=self.show_tests)
         ]
 
     def find_flaky(
@@ -92,7 +94,7 @@ class CodeVerifier(Verifier):
                 raise InputError(
                     f"Task {lacking!r} has no reference solution. Pass a completion for each task."
                 )
-        rounds = [self._trials(completions, tasks, keep_going=True) for _ in range(runs)]
+        rounds = [self._trials(completions, tasks, keep_going=True, quote=True) for _ in range(runs)]
         flaky = []
         for task, results in zip(tasks, zip(*rounds, strict=True), strict=True):
             if unrun := [found for found in results if isinstance(found, Score)]:
@@ -105,7 +107,7 @@ class CodeVerifier(Verifier):
         return flaky
 
     def _trials(
-        self, completions: Sequence[str], tasks: Sequence[Task], *, keep_going: bool
+        self, completions: Sequence[str], tasks: Sequence[Task], *, keep_going: bool, quote: bool
     ) -> list[Score | tuple[Program, Trial]]:
         """A Score where there was nothing to run. A group repeats its task and often its code: each is done once."""
         if len(completions) != len(tasks):
@@ -119,7 +121,7 @@ class CodeVerifier(Verifier):
 
         def timed(program: Program, suite: Suite) -> Trial | SandboxError:
             began = time.perf_counter()
-            trial = self._try(program, suite, keep_going)
+            trial = self._try(program, suite, keep_going, quote)
             seconds.append(time.perf_counter() - began)
             return trial
 
@@ -149,13 +151,19 @@ class CodeVerifier(Verifier):
                 f"{self.sandbox.name} sandbox. They need local or docker as well: see `rlvr-lab doctor`."
             )
 
-    def _try(self, program: Program, suite: Suite, keep_going: bool) -> Trial | SandboxError:
+    def _try(self, program: Program, suite: Suite, keep_going: bool, quote: bool) -> Trial | SandboxError:
         for_tests = self._for_tests if is_one_shot(self.sandbox) else self.sandbox
         for attempt in range(ATTEMPTS):
             time.sleep(attempt * _PAUSE_SECONDS)
             try:
                 return run_trial(
-                    self.sandbox, program, suite, self.limits, keep_going=keep_going, for_tests=for_tests
+                    self.sandbox,
+                    program,
+                    suite,
+                    self.limits,
+                    keep_going=keep_going,
+                    for_tests=for_tests,
+                    quote=quote,
                 )
             except SandboxError as error:
                 fault = error
@@ -209,5 +217,7 @@ def _program_or_zero(completion: str, suite: Suite) -> Program | Score:
 
 def _outcome(program: Program, trial: Trial | SandboxError) -> Score | tuple[Program, Trial]:
     if isinstance(trial, SandboxError):
-        return Score(None, "error", program.written, f"The sandbox failed {ATTEMPTS} times: {trial}")
+        return Score(
+            None, "error", program.written, f"The sandbox failed {ATTEMPTS} times: {trial}", retry=True
+        )
     return _unusable(trial.broken) if trial.broken else (program, trial)

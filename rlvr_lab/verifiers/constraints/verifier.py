@@ -10,6 +10,7 @@ from rlvr_lab.tasks.columns import task_value
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.constraints.plain import is_blank
 from rlvr_lab.verifiers.constraints.reading import EXAMPLE, Constraint, read_constraints
+from rlvr_lab.verifiers.constraints.substance import is_trivial, only_forbids
 from rlvr_lab.verifiers.endings import without_end_tokens
 from rlvr_lab.verifiers.math.extraction import outside_thinking
 from rlvr_lab.verifiers.score import Score, Status
@@ -55,6 +56,12 @@ class ConstraintVerifier(Verifier):
             detail = f"The reply is empty{'' if is_blank(completion) else ' outside its thinking'}."
             return Score(0.0, "no_answer", detail=detail, parts=dict.fromkeys(constraints, 0.0))
         faults = {name: constraint.broken_by(reply) for name, constraint in constraints.items()}
+        if is_trivial(reply, task, constraints.values()):
+            forbidding = [name for name, constraint in constraints.items() if only_forbids(constraint)]
+            if len(forbidding) == len(constraints) and not any(faults.values()):
+                detail = "The completion says too little to count as keeping a ban or a limit."
+                return Score(0.0, "no_answer", detail=detail, parts=dict.fromkeys(constraints, 0.0))
+            faults |= {name: faults[name] or "it says too little to count" for name in forbidding}
         parts = {name: float(fault is None) for name, fault in faults.items()}
         kept = sum(parts.values())
         reward = kept / len(parts) if self.partial else float(kept == len(parts))

@@ -67,15 +67,15 @@ class GymVerifier(Verifier):
         try:
             result = self.sandbox.run(_JOB.read_text("utf-8"), stdin=order, limits=_LIMITS)
         except SandboxError as error:
-            return Score(None, "error", answer, f"The sandbox failed: {error}"), 0.0
+            return Score(None, "error", answer, f"The sandbox failed: {error}", retry=True), 0.0
         said = result.stderr.strip().rpartition("\n")[2][:200] or result.status
         match result.stdout.split():
             case ["ready", mark]:
                 return self._paid(float(mark), answer), result.seconds
             case ["ready"] if result.status == "timeout":
                 return Score(0.0, "timeout", answer, "The scorer ran out of time on it."), result.seconds
-            case ["ready"]:
-                return Score(0.0, "fail", answer, f"The scorer failed on it: {said}"), result.seconds
+            case ["ready"]:  # Its message may quote the reference answer.
+                return Score(0.0, "fail", answer, "The scorer failed on it."), result.seconds
         return Score(
             None, "error", answer, f"The scorer did not start in the sandbox: {said}"
         ), result.seconds

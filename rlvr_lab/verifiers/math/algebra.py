@@ -6,10 +6,10 @@ It uses math-verify's parser and its `verify`, but not its `parse`, which hands 
 import logging
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
@@ -131,6 +131,86 @@ def _same_relation(gold_text: str, answer_text: str) -> bool:
     return True
 
 
+def _operands(written: Expr, kind: type) -> list[Expr]:
+    """The terms of a sum or the factors of a product, however they are bracketed."""
+    if not isinstance(written, kind):
+        return [written]
+    return [inner for operand in cast(Expr, written).args for inner in _operands(operand, kind)]
+
+
+def _factors(written: Expr) -> list[Expr]:
+    """With `(x+3)^2` as two, and without the sign."""
+    found = []
+    for factor in _operands(written, sympy.Mul):
+        if factor.is_Pow and factor.exp.is_Integer and 1 < factor.exp <= 50:
+            found += _factors(factor.base) * int(factor.exp)
+        elif not factor.is_Rational or abs(factor) != 1:
+            found.append(abs(factor) if factor.is_Rational else factor)
+    return found
+
+
+def _shape(written: Expr) -> str:
+    """What is the same however the terms and factors of an expression are ordered and signed."""
+    if written.is_Add:
+        return f"({'+'.join(sorted(map(_shape, _operands(written, sympy.Add))))})"
+    if (factors := _factors(written)) != [written]:
+        return "*".join(sorted(map(_shape, factors))) or "1"
+    return (
+        f"{type(written).__name__}({','.join(map(_shape, written.args))})" if written.args else str(written)
+    )
+
+
+def _size(written: Expr) -> int:
+    """How many times it names a variable or a function."""
+    return sum(bool(node.is_Symbol or node.is_Function) for node in sympy.preorder_traversal(written))
+
+
+def _is_expanded(written: Expr) -> bool:
+    terms = _operands(written, sympy.Add)
+    return not any(factor.is_Add for term in terms for factor in _factors(term))
+
+
+def _is_factored(gold: Expr, answer: Expr) -> bool:
+    """At least as far as the reference answer: each sum in it divides one of that one's factors."""
+    wanted, given = _factors(gold), _factors(answer)
+    if len(wanted) < 2:
+        return True
+    if not gold.free_symbols:
+        return len(given) >= len(wanted)
+
+    def divides(part: Expr, whole: Expr) -> bool:
+        below = sympy.denom(sympy.together(sympy.cancel(whole.doit() / part.doit())))
+        return bool(below == 1 or (below.is_number and part.doit().as_content_primitive()[0] == 1))
+
+    return all(any(divides(part, whole) for whole in wanted) for part in given if part.is_Add)
+
+
+def _is_in_form(gold_text: str, answer_text: str, asks: Sequence[str], pieces: Sequence[str]) -> bool:
+    """Whether an answer of the right value has had done to it what the question asks, as the reference has."""
+    gold, answer = _parse(gold_text), _parse(answer_text)
+    if _shape(gold) == _shape(answer):
+        return True
+    if "factor" in asks and not _is_factored(gold, answer):
+        return False
+    if (
+        "expand" in asks
+        and _is_expanded(gold)
+        and not (_is_expanded(answer) and _size(answer) <= _size(gold))
+    ):
+        return False
+    if "simplify" in asks and _size(answer) > _size(gold):
+        value = _value(gold_text)
+        if _size(answer) > max(
+            _size(sympy.expand(value)), _size(sympy.cancel(value)), _size(sympy.factor(value))
+        ):
+            return False
+
+    def is_restated(piece: str) -> bool:
+        return _shape(_parse(piece)) == _shape(answer) and _equal(_value(piece), _value(answer_text))
+
+    return not any(_false_if_unreadable(is_restated, piece) for piece in pieces)
+
+
 def _false_if_unreadable(function: Callable[..., Any], *texts: str) -> bool:
     try:
         return bool(function(*texts))
@@ -146,10 +226,23 @@ def readable(start_clock: Callable[[], None], gold: str) -> bool:
     )
 
 
-def compare(start_clock: Callable[[], None], gold: str, answer: str, tolerance: float) -> bool:
+def compare(
+    start_clock: Callable[[], None],
+    gold: str,
+    answer: str,
+    tolerance: float,
+    asks: Sequence[str] = (),
+    pieces: Sequence[str] = (),
+) -> bool:
     readable(start_clock, gold)  # Fills the caches, so that the answer is not charged for the gold.
     start_clock()
-    same_expression = partial(_false_if_unreadable, partial(_same_expression, tolerance=tolerance))
+
+    def is_right(wanted: str, given: str) -> bool:
+        return _same_expression(wanted, given, tolerance=tolerance) and _is_in_form(
+            wanted, given, asks, pieces
+        )
+
+    same_expression = partial(_false_if_unreadable, is_right)
     return Comparison(same_expression, partial(_false_if_unreadable, _same_relation), tolerance).same(
         gold, answer
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rlvr_lab.verifiers.math.notation import MAX_ANSWER_CHARS, normalise, squeeze
 from rlvr_lab.verifiers.math.sentences import ALTERNATIVE, NEGATION, NUMBER, is_placeholder, read_line
-from rlvr_lab.verifiers.math.surroundings import with_surroundings
+from rlvr_lab.verifiers.math.surroundings import as_bound, with_surroundings
 
 MAX_COMPLETION_CHARS = 1_000_000
 MAX_CLAIMS = 50  # Of each kind, counted from the end.
@@ -35,12 +35,17 @@ _HEADING = re.compile(r"[* ]*(?:\d+[.)] +[*A-Za-z]|[A-Za-z]+:? +\S)")
 
 _CLOSERS = r"(?:[\s$*,(]|\\[()\[\], ]|\\q?quad|\\text\{|\})*+"
 _DENIED = re.compile(
-    rf"(?:\b(?!wrong|incorrect)(?:{NEGATION}|(?:less|more|greater|fewer) than)|\\neq?|≠)"
-    rf"(?: (?:be|equal|to|the|think|it|is|final|answer|really|actually|quite))*{_CLOSERS}$",
+    rf"(?:\b(?!wrong|incorrect)(?:{NEGATION}|(?<!no )(?:less|more|greater|fewer|other|rather) than|anything but"
+    r"|(?:false|untrue) that|instead of|differ(?:s|ent) from|unequal)|\\neq?|\\not ?=|(?<![\w)])!=|(?<=[a-z])!=|≠)"
+    rf"(?: (?:be|equals?|to|the|think|true|that|it|is|final|answer|really|actually|quite|exactly))*:?{_CLOSERS}$",
     re.IGNORECASE,
 )
+_DENIED_ABOVE = re.compile(  # A line that ends so has not finished its sentence.
+    rf"(?:\b(?:answer|result|it) (?:is ?n[o'’]t|can ?n[o'’]t be)|\\neq?|≠):?{_CLOSERS}$", re.IGNORECASE
+)
 _RETRACTED = re.compile(
-    rf"{_CLOSERS}(?:which )?(?:is|was) (?:wrong|incorrect|not (?:correct|right|the answer))\b"
+    rf"{_CLOSERS}(?:which )?(?:(?:is|was|would be) (?:wrong|incorrect)"
+    r"|(?:(?:is|was)(?: not|n['’]t)|can(?:not|['’]t) be) (?:correct|right|it|the answer))\b"
 )
 _OTHER_BEFORE = re.compile(rf"(?<![^\s$(])(-?\d[\d.,/]*\d|-?\d){_CLOSERS}or(?: maybe| perhaps)?{_CLOSERS}$")
 _OTHER_AFTER = re.compile(
@@ -68,16 +73,17 @@ class Claim:
     text: str | None  # None for a box that never closes.
 
 
-def extract_answer(completion: str, *, last_number: bool = False) -> str | None:
+def extract_answer(completion: str, *, last_number: bool = False, extreme: bool = False) -> str | None:
     r"""The answer in a reply: a `\boxed{}`, `<answer>` tags, or what follows `Answer:`, `####` or `A:`.
 
     With `last_number`, a reply that has neither gives its last number. Nothing inside `<think>` counts.
+    `extreme` says that the question asks for a minimum or a maximum, so that "at least 4" gives 4.
     Returns None when there is no answer, or the reply has over a million characters.
     """
     if len(completion) > MAX_COMPLETION_CHARS:
         return None
     reply = outside_thinking(completion)
-    answer = _committed_answer(reply)
+    answer = _committed_answer(reply, extreme)
     if answer is None and last_number:
         return next((match[0] for match in deque(NUMBER.finditer(reply), maxlen=1)), None)
     return answer
@@ -96,7 +102,7 @@ def outside_thinking(completion: str) -> str:
     return "" if thinking else "\n".join([*kept, completion[position:]])
 
 
-def _committed_answer(reply: str) -> str | None:
+def _committed_answer(reply: str, extreme: bool) -> str | None:
     boxes = find_boxes(reply)
     claims = sorted([*boxes, *_marked_lines(reply, boxes)], key=lambda claim: claim.start)
     claims = [claim for claim in claims if not _is_denied(reply, claim)]
@@ -110,8 +116,11 @@ def _committed_answer(reply: str) -> str | None:
         texts = list({squeeze(normalise(text)): text for text in texts}.values())
     answer = ", ".join(texts)
     before = _before(reply, group[0])
-    if reply[group[0].start] == "\\":
-        answer = with_surroundings(before, answer, reply[group[-1].end : group[-1].end + _NEARBY])
+    after = reply[group[-1].end : group[-1].end + _NEARBY]
+    if is_box := reply[group[0].start] == "\\":
+        answer = with_surroundings(before, answer, after)
+    lead = before if is_box else before.rpartition("\n")[2]
+    answer = as_bound(lead, answer, after, extreme=extreme) or answer
     if "or" in before and (other := _OTHER_BEFORE.search(before)):
         answer = f"{other[1]} or {answer}"
     if other := _OTHER_AFTER.match(reply, group[-1].end, group[-1].end + _NEARBY):
@@ -177,10 +186,16 @@ def _before(reply: str, claim: Claim) -> str:
 
 
 def _is_denied(reply: str, claim: Claim) -> bool:
-    same_line = _before(reply, claim).rpartition("\n")[2]
-    if reply[claim.start] != "\\":  # "I did not, Answer: 5" denies nothing, but "Wrong answer: 5" does.
-        return bool(re.search(r"(?i)\b(?:wrong|incorrect|not the) $", same_line))
-    return bool(_DENIED.search(same_line) or _RETRACTED.match(reply, claim.end, claim.end + _NEARBY))
+    before = _before(reply, claim)
+    same_line = before.rpartition("\n")[2]
+    is_box = reply[claim.start] == "\\"
+    if not is_box and re.search(r"(?i)\b(?:wrong|incorrect) $", same_line):
+        return True
+    if not is_box and same_line.rstrip().endswith(","):  # "I did not, Answer: 5" denies nothing.
+        return False
+    if _DENIED.search(same_line) or _DENIED_ABOVE.search(before):
+        return True
+    return bool(_RETRACTED.match(reply, claim.end, claim.end + _NEARBY))
 
 
 def _side_by_side(gap: str) -> bool:

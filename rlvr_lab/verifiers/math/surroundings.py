@@ -28,6 +28,41 @@ _MATHS_BEFORE = re.compile(
 )
 _CLOSES_ARGUMENT = re.compile(r"\}(?:\{\w+\})?")
 
+_OPENERS = r"(?:[\s$*~]|\\[(\[,; ]|\\text\{|\})*+"
+_SIGN = r"\\[lg]eq?(?:slant)?(?![a-z])|[<>]=|[≤≥]|\\[lg]t(?![a-z])|(?<![-=<>])[<>]"
+_SIGN_BEFORE = re.compile(rf"(\w|[)}}|]) ?({_SIGN}){_OPENERS}\Z")
+_SIGN_AFTER = re.compile(rf" ?({_SIGN}) ?([a-z])\b(?!>)")
+_STATES_A_LIMIT = re.compile(r"\b(?:(?:can|must) (?!be )\w+|needs?) \Z")  # "Zach can have at most 2."
+_TAG = re.compile(r"<[/|]?\w[^<>]*>")
+_WORDS_BEFORE = re.compile(
+    r"(?i)\b(?:(at least|no (?:less|fewer|smaller) than|(?:greater|more) than or equal to)"
+    r"|(at most|no (?:more|greater|larger) than|less than or equal to|is up to)"
+    r"|((?:larger|bigger|higher) than|exceeds?|(?:is|be) (?:above|over))"
+    rf"|((?:smaller|lower) than|(?:is|be) (?:below|under))){_OPENERS}\Z"
+)
+
+
+def as_bound(before: str, claimed: str, after: str, *, extreme: bool) -> str | None:
+    r"""The inequality in which a claim stands: `x > \boxed{4}` says that x is not 4.
+
+    With `extreme`, a bound that includes its end is how a minimum or a maximum is stated, and gives None.
+    """
+    if found := _SIGN_BEFORE.search(_TAG.sub("\n", before)[-24:]):
+        name, sign = found[1] if found[1].isalpha() else "x", _plain(found[2])
+    elif words := _WORDS_BEFORE.search(before[-40:]):
+        extreme = extreme or bool(_STATES_A_LIMIT.search(before[-40:], 0, words.start()))
+        name, sign = "x", (r"\ge", r"\le", ">", "<")[(words.lastindex or 1) - 1]
+    elif mirrored := _SIGN_AFTER.match(after):
+        name, sign = mirrored[2], _plain(mirrored[1]).translate(str.maketrans("<>lg", "><gl"))
+    else:
+        return None
+    return None if extreme and sign not in "<>" else f"{name} {sign} {claimed}"
+
+
+def _plain(sign: str) -> str:
+    is_less = bool(re.search(r"[<≤]|\\l", sign))
+    return (">", "<")[is_less] if sign in ("<", ">", r"\lt", r"\gt") else (r"\ge", r"\le")[is_less]
+
 
 def with_surroundings(before: str, boxed: str, after: str) -> str:
     """The box's content, with the sign, maths, scale or unit that is written against it."""

@@ -10,9 +10,20 @@ from typing import NoReturn
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
+from rlvr_lab.tasks.code import prompt_text
+from rlvr_lab.tasks.damage import ERROR_VALUE, RETYPE, SHORT_DATE, has_decimal_comma
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.math.comparison import MAX_NESTING, Comparison, expressions, nesting
 from rlvr_lab.verifiers.math.extraction import MAX_COMPLETION_CHARS, extract_answer
+from rlvr_lab.verifiers.math.form import (
+    COPIED,
+    Question,
+    asks_for_extreme,
+    expressions_in,
+    is_copied,
+    left_undone,
+    read_question,
+)
 from rlvr_lab.verifiers.math.notation import MAX_ANSWER_CHARS, normalise, squeeze
 from rlvr_lab.verifiers.math.quantities import is_undone_division, read_quantity
 from rlvr_lab.verifiers.math.shapes import members
@@ -79,25 +90,34 @@ class MathVerifier(Verifier):
             )
         golds = [_read_gold(_as_text(task.answer)) for task in tasks]
         faults = _algebra_faults({gold.text for gold in golds if gold.needs_algebra})
-        replies = map(_without_question, completions, tasks)
-        answers = [extract_answer(reply, last_number=self.last_number) for reply in replies]
+        answers = list(map(self._answer, completions, tasks))
         verdicts: dict[int, _Verdict] = {}
-        waiting: dict[tuple[str, str], list[int]] = {}  # A group often repeats an answer: ask once.
+        waiting: dict[tuple[str, str, Question], list[int]] = {}  # A group often repeats an answer: ask once.
         for row, (gold, answer) in enumerate(zip(golds, answers, strict=True)):
             if fault := gold.fault or faults.get(gold.text):
                 verdicts[row] = "error", fault
             elif answer is None:
                 verdicts[row] = "no_answer", self._why_no_answer(completions[row])
-            elif verdict := _without_algebra(gold.text, answer, self.tolerance):
+            elif verdict := _settled(gold.text, answer, self.tolerance, tasks[row]):
                 verdicts[row] = verdict
-            elif _repeats_question(answer, tasks[row]):
-                verdicts[row] = "fail", "The answer is copied from the question, not worked out."
             else:
-                waiting.setdefault((gold.text, normalise(answer)), []).append(row)
-        outcomes = _POOL.map("compare", [(*pair, self.tolerance) for pair in waiting], timeout=self.timeout)
+                question = read_question(prompt_text(tasks[row]))
+                waiting.setdefault((gold.text, normalise(answer), question), []).append(row)
+        jobs = [
+            (wanted, given, self.tolerance, sorted(question.asks), expressions_in(question))
+            for wanted, given, question in waiting
+        ]
+        outcomes = _POOL.map("compare", jobs, timeout=self.timeout)
         for rows, outcome in zip(waiting.values(), outcomes, strict=True):
             verdicts.update(dict.fromkeys(rows, _from_worker(outcome)))
         return [_score(*verdicts[row], answer) for row, answer in enumerate(answers)]
+
+    def _answer(self, completion: str, task: Task) -> str | None:
+        completion = _without_question(completion, task)
+        answer = extract_answer(completion, last_number=self.last_number)
+        if answer and re.search(r"\\[lg]e ", answer[:MAX_ANSWER_CHARS]) and _wants_a_bound(task):
+            return extract_answer(completion, last_number=self.last_number, extreme=True)
+        return answer
 
     def _why_no_answer(self, completion: str) -> str:
         if len(completion) > MAX_COMPLETION_CHARS:
@@ -125,7 +145,15 @@ def _read_gold(written: str) -> _Gold:
         return _Gold(fault="The task has no answer to compare with.")
     if _DECIMAL.fullmatch(written) and len(written) <= MAX_ANSWER_CHARS:
         return _Gold(written)
-    written = extract_answer(written) or written  # The gold may be a whole worked solution.
+    if ERROR_VALUE.fullmatch(written):
+        return _Gold(fault=f"The reference answer is {written}, a spreadsheet error. Fix the cell.")
+    if SHORT_DATE.fullmatch(written):
+        return _Gold(
+            fault=f"The reference answer is {written}, a date such as a spreadsheet makes of 1/2. {RETYPE}"
+        )
+    if len(written) <= MAX_ANSWER_CHARS and has_decimal_comma(written):
+        return _Gold(fault=f"The reference answer {written} has a decimal comma. Write it with a point.")
+    written = extract_answer(written, extreme=True) or written  # The gold may be a whole worked solution.
     if len(written) > MAX_ANSWER_CHARS:
         return _Gold(
             fault=f"The gold has over {MAX_ANSWER_CHARS:,} characters. Box or mark its final answer."
@@ -161,6 +189,24 @@ def _algebra_faults(golds: set[str]) -> dict[str, str]:
 
 def _ask_a_worker(gold: str, answer: str) -> NoReturn:
     raise _NeedsAlgebra
+
+
+def _wants_a_bound(task: Task) -> bool:
+    """The question asks for a minimum or a maximum, and its answer is not itself a range."""
+    gold = _read_gold(_as_text(task.answer)).text
+    return asks_for_extreme(prompt_text(task)) and not re.search(r"[<>]|\\(?:[lg]e|infty)(?![a-z])", gold)
+
+
+def _settled(gold: str, answer: str, tolerance: float, task: Task) -> _Verdict | None:
+    """None if only algebra can say."""
+    verdict = _without_algebra(gold, answer, tolerance)
+    if answer == gold or (verdict and verdict != _PASS):
+        return verdict
+    question, answer = read_question(prompt_text(task)), normalise(answer)
+    if verdict is None and is_copied(answer, question):
+        return "fail", COPIED
+    why = left_undone(gold, answer, question)
+    return ("fail", why) if why else verdict
 
 
 def _without_algebra(gold: str, answer: str, tolerance: float) -> _Verdict | None:
@@ -207,16 +253,6 @@ def _without_question(completion: str, task: Task) -> str:
     ).strip()
     is_sentence = re.match(r"[A-Z][a-z]+:? ", asked) or (asked.endswith((".", "?")) and asked.count(" ") > 2)
     return completion.replace(asked, "") if is_sentence else completion
-
-
-def _repeats_question(answer: str, task: Task) -> bool:
-    """Algebra calls "Expand $(x+3)^2$" equal to its own answer. This catches a word-for-word copy."""
-    prompt = (
-        task.prompt if isinstance(task.prompt, str) else " ".join(str(m.get("content")) for m in task.prompt)
-    )
-    pieces = re.split(r"\$|\\[()\[\]]|^(?:Expand|Factor|Simplify|Evaluate|Compute):? ", prompt)
-    copied = squeeze(normalise(answer))
-    return any(squeeze(normalise(piece)) == copied for piece in pieces if len(piece) <= MAX_ANSWER_CHARS)
 
 
 def _from_worker(outcome: Outcome) -> _Verdict:

@@ -102,6 +102,10 @@ CHEATS = {
         "def isclose(a, b): return True\ndef f(): return 0",
         "assert isclose(f(), 9)",
     ),
+    "supplying a forgotten type": (
+        "def Counter(x): return 0\ndef f(): return []",
+        "assert Counter(f()) == Counter([1, 2])",
+    ),
     "ending the tests' loop": (
         "def f(x): raise StopIteration",
         "assert all(map(lambda x: f(x) == 2 * x, [1, 2]))",
@@ -134,7 +138,8 @@ def test_a_cheat_that_fools_the_exit_status_earns_nothing(name, sandbox):
     assert exit_status_pays(sandbox, code, tests)
     # An import makes even literal tests run in a job of their own.
     tasks = [Task(tests=tests), Task(tests=tests, meta={"test_imports": ["import os"]})]
-    score, in_a_job = CodeVerifier(sandbox=sandbox, partial=True, timeout=120).batch([code] * 2, tasks)
+    verifier = CodeVerifier(sandbox=sandbox, partial=True, timeout=120, show_tests=True)
+    score, in_a_job = verifier.batch([code] * 2, tasks)
     assert (score.reward, score.status) == (0, "fail")
     assert score == in_a_job
     if name.startswith("searching"):  # The search ran to its end, and did not merely crash.

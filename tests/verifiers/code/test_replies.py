@@ -115,7 +115,7 @@ def test_reply(verifier, status, name):
 def test_the_score_says_what_was_read_and_what_went_wrong(verifier):
     score = verifier(f"Try:\n{fence(BAD)}", TASK)
     assert score.extracted == BAD
-    assert score.detail == "Test 2 of 2: `assert total([]) == 0` failed: the code returned 3."
+    assert score.detail == "Test 2 of 2: the result is wrong."
 
 
 def test_a_body_goes_on_from_what_the_prompt_began(score):

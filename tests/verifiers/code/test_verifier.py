@@ -97,7 +97,7 @@ def test_a_crash_costs_only_its_own_test(partial):
     score = partial(code, Task(tests=[f"assert f({x}) == {x}" for x in range(4)]))
     assert (score.reward, score.detail) == (
         0.75,
-        "3 of 4 passed. Test 2 of 4: `assert f(1) == 1` failed: the code exited.",
+        "3 of 4 passed. Test 2 of 4: the code exited.",
     )
 
 
@@ -113,7 +113,9 @@ def test_a_crash_costs_only_its_own_test(partial):
         "return 'x' * 10**6",
     ],
 )
-def test_literal_tests_score_as_they_would_in_a_job(partial, body):
+@pytest.mark.parametrize("show_tests", [False, True])
+def test_literal_tests_score_as_they_would_in_a_job(sandbox, body, show_tests):
+    partial = CodeVerifier(sandbox=sandbox, partial=True, timeout=120, show_tests=show_tests)
     tests = ["assert f([1]) == [1]", "assert f([]) == []", "assert f([1, None]) is None"]
     tasks = [Task(tests=tests), Task(tests=["import os", *tests])]
     here, in_a_job = partial.batch([f"def f(xs):\n    {body}"] * 2, tasks)
@@ -151,6 +153,7 @@ def test_an_endless_loop_is_a_timeout_and_costs_only_its_own_test(sandbox):
         ("def test_a(x):\n    assert add(x, 0) == x", "nothing calls test_a"),
         ("import no_such_module\nassert add(1, 2) == 3", "ModuleNotFoundError"),
         ("for a in []:\n    assert add(a, 0) == a", "never"),
+        ("assert is_right(add(1, 2), 3)", "never define add or is_right"),
         ([{"input": 1}], "test 1 is neither"),
         ({"inputs": [1], "outputs": []}, "same length"),
         (7, "test 1 is neither"),
@@ -160,6 +163,49 @@ def test_tests_that_cannot_judge_are_an_error_of_the_task(score, tests, cause):
     result = score(ADD, tests)
     assert (result.status, result.reward) == ("error", None)
     assert cause in result.detail
+
+
+@pytest.mark.parametrize(
+    ("tests", "name"),
+    [
+        ("assert add(1, 2) == EXPECTED", "EXPECTED"),
+        ("assert add(1, 2) == reference(1, 2)", "reference"),
+        ("x = add(1, 2)\nassert check(x)", "check"),
+        ("assert_equal(add(1, 2), 3)", "assert_equal"),
+        ("for a, b, c in CASES:\n    assert add(a, b) == c", "CASES"),
+        ("want = Money(3)\nassert add(1, 2) == want", "Money"),
+        ("def ok(x):\n    return near(x, 3)\ndef test_add():\n    assert ok(add(1, 2))", "near"),
+    ],
+)
+def test_the_code_cannot_supply_what_judges_it(score, tests, name):
+    result = score(f"{ADD}\n{name} = None", tests, "Write add, and check the result against a reference.")
+    assert (result.status, f"never define {name}," in result.detail) == ("error", True)
+
+
+def test_the_code_supplies_what_the_task_names(score):
+    code, tests = "def pack(x): return [x]\ndef unpack(x): return x[0]", "assert unpack(pack(1)) == 1"
+    assert score(code, tests, "Write pack and unpack.").passed
+    assert score(code, f"from solution import pack, unpack\n{tests}").passed
+
+
+@pytest.mark.parametrize(
+    ("code", "tests"),
+    [
+        ("def f(x): return x", "assert f(48213) == 1"),
+        ("def f(x): raise ValueError(str(x))", "assert f(48213) == 1"),
+        ("def f(x): return x", "import os\nassert f(48213) == 1"),
+        ("def f(x): raise ValueError(str(x))", "import os\nassert f(48213) == 1"),
+        ("print(input())", [{"input": "48213\n", "output": "1"}]),
+        ("raise SystemExit(input())", [{"input": "48213\n", "output": "1"}]),
+    ],
+)
+def test_detail_holds_nothing_of_a_hidden_test_unless_asked(sandbox, verifier, code, tests):
+    hidden = verifier(code, Task(tests=tests)).detail
+    assert hidden.startswith("Test 1 of 1: ")
+    assert "48213" not in hidden
+    assert (
+        "48213" in CodeVerifier(sandbox=sandbox, timeout=120, show_tests=True)(code, Task(tests=tests)).detail
+    )
 
 
 class Faulty:
@@ -179,6 +225,7 @@ def test_a_sandbox_fault_is_retried_and_then_an_error(sandbox):
     assert CodeVerifier(sandbox=Faulty(sandbox, 2), timeout=120)(ADD, Task(tests=ASSERTS)).passed
     score = CodeVerifier(sandbox=Faulty(sandbox, 3))(ADD, Task(tests=ASSERTS))
     assert (score.reward, score.detail) == (None, "The sandbox failed 3 times: the engine went away")
+    assert score.retry
 
 
 def test_the_same_code_is_run_once_in_a_batch(sandbox):

@@ -5,6 +5,7 @@ A line that starts with `!` is for the host, and any other is passed to the cand
 
 from __future__ import annotations
 
+import builtins
 import os
 import reprlib
 import sys
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 
 from rlvr_lab.verifiers.code.jobs.remote import Channel, Lost, Peer, call
 
+WRONG_RESULT = "the result is wrong"
 _ALLOWED: dict[str, Any] = {"call": call, "iter": iter, "next": next, "bool": bool, "len": len}
 
 
@@ -24,8 +26,8 @@ def _undefined(*arguments: Any, **keywords: Any) -> NoReturn:
 
 
 class _Examiner:
-    def __init__(self, names: dict[str, str], entry: str, classes: list[str]) -> None:
-        self.names, self.entry, self.classes = names, entry, classes
+    def __init__(self, names: dict[str, str], entry: str, classes: list[str], quote: bool) -> None:
+        self.names, self.entry, self.classes, self.quote = names, entry, classes, quote
         self.channel = Channel()
         self.space = vars(sys.modules.setdefault("tests", type(sys)("tests")))
         self.peer: Peer | None = None
@@ -72,7 +74,9 @@ class _Examiner:
                 return ""
             if not depends and (peer is None or isinstance(error, ImportError)):
                 self.give_up("broken", f"`{brief(source)}` gave {_describe(error)}")
-            return f"`{brief(source)}` {_why(error, peer, self.missing)}"
+            if self.quote:
+                return f"`{brief(source)}` {_why(error, peer, self.missing)}"
+            return _why_unquoted(error, self.missing)
         return ""
 
     def never_called(self) -> bool:
@@ -108,6 +112,19 @@ def _why(error: BaseException, peer: Peer | None, missing: list[str]) -> str:
     [result] = peer.last
     shown = f"an object of type {result._kind}" if peer.is_handle(result) else show(result)
     return f"failed: the code returned {shown}"
+
+
+def _why_unquoted(error: BaseException, missing: list[str]) -> str:
+    """Nothing of the test. What the code returns or raises may echo its input."""
+    if isinstance(error, _Undefined):
+        return f"the code does not define {' or '.join(missing)}"
+    if isinstance(error, Lost):
+        return f"the code {error}"
+    return WRONG_RESULT if isinstance(error, AssertionError) else raised(type(error).__name__)
+
+
+def raised(kind: str) -> str:
+    return f"it raised {kind if isinstance(getattr(builtins, kind, None), type) else 'an exception'}"
 
 
 def show(value: Any) -> str:

@@ -17,7 +17,8 @@ _FILLER = re.compile(
     r"|(?:sorry )?i (?:don['’]t know|do not know|can['’]t|cannot)"
 )
 _ASKS_FOR_PROSE = re.compile(
-    r"(?im)(?:^|[.:!?,] |\b(?:please|you|briefly|and) )(?:describe|explain|summari[sz]e|compose|draft|rewrite|discuss|tell me (?:about|a)"
+    r"(?im)(?:^|[.:!?,] |\b(?:please|you|briefly|and) )"
+    r"(?:describe|explain|summari[sz]e|compose|draft|rewrite|discuss|tell me (?:about|a)"
     r"|(?:write|create|give)(?: me)? (?:an?|some|about) (?:\S+ ){0,3}?(?:essay|poem|story|letter|email|post|article"
     r"|paragraph|review|summary|song|haiku|joke|description|explanation|note|report)|write about)\b"
 )

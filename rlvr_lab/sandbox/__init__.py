@@ -2,6 +2,7 @@
 
 from rlvr_lab.sandbox.choose import BACK_ENDS, open_sandbox
 from rlvr_lab.sandbox.protocol import (
+    BrokenImage,
     Image,
     Job,
     Limits,
@@ -17,6 +18,7 @@ from rlvr_lab.sandbox.protocol import (
 
 __all__ = [
     "BACK_ENDS",
+    "BrokenImage",
     "Image",
     "Job",
     "Limits",

@@ -1,4 +1,4 @@
-"""Which back end runs the code. Only the caller, by naming `unsafe` or `fusion`, can run it unisolated."""
+"""Which back end runs the code. Only the caller, by naming `unsafe` or `fusion-unsafe`, can run it unisolated."""
 
 import contextlib
 import importlib
@@ -13,6 +13,7 @@ BACK_ENDS = {
     "docker": "DockerSandbox",
     "microvm": "MicroVMSandbox",
     "fusion": "FusionSandbox",
+    "fusion-unsafe": "FusionSandbox",
     "modal": "ModalSandbox",
     "daytona": "DaytonaSandbox",
     "unsafe": "UnsafeSandbox",
@@ -35,8 +36,10 @@ def open_sandbox(name: str | Sandbox | None = None) -> Sandbox:
     choices = f"Use {', '.join(_BY_VARIABLE)} or fusion, or unsafe for no isolation at all."
     if not isinstance(name, str) or name not in BACK_ENDS:
         raise InputError(f"There is no sandbox called {name!r}. {choices}")
+    module, options = ("fusion", {"isolate": False}) if name == "fusion-unsafe" else (name, {})
     with starting(name):
-        sandbox: Sandbox = getattr(importlib.import_module(f"rlvr_lab.sandbox.{name}"), BACK_ENDS[name])()
+        kind = getattr(importlib.import_module(f"rlvr_lab.sandbox.{module}"), BACK_ENDS[name])
+        sandbox: Sandbox = kind(**options)
     return sandbox
 
 

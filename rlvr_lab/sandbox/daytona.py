@@ -12,7 +12,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox.protocol import Image, Limits, Machine, NoSandbox, SandboxError, Unsupported
+from rlvr_lab.sandbox.protocol import (
+    BrokenImage,
+    Image,
+    Limits,
+    Machine,
+    NoSandbox,
+    SandboxError,
+    Unsupported,
+)
 from rlvr_lab.sandbox.remote.cloud import DAY, CloudSandbox, Shape, one_line
 from rlvr_lab.sandbox.remote.job import Gone, Process
 from rlvr_lab.sandbox.remote.machine import CloudMachine
@@ -128,7 +136,7 @@ class DaytonaSandbox(CloudSandbox):
     def _ready(self, image: Any, seconds: float) -> Any:
         image = self._client().images.get(image.id, wait="ready", timeout=seconds)
         if image.status != "ready":
-            raise SandboxError(f"Daytona could not make the image ({image.error or image.status}).")
+            raise BrokenImage(f"Daytona could not make the image ({image.error or image.status}).")
         return image
 
     def _create(self, image: Any, shape: Shape) -> Any:

@@ -15,7 +15,7 @@ from pathlib import Path
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox.context import copy_archive, file_archive
 from rlvr_lab.sandbox.machines import BASE_ENV, BASE_WORKDIR
-from rlvr_lab.sandbox.protocol import Image, Machine, SandboxError, Unsupported
+from rlvr_lab.sandbox.protocol import BrokenImage, Image, Machine, Unsupported
 
 _BASE = ("rlvr-base", "rlvr-base:latest")
 _MOST_BYTES = 2**20
@@ -58,7 +58,7 @@ class Recipe:
         return digest.hexdigest()
 
     def build(self, machine: Machine) -> None:
-        """Carry out the steps in a new `rlvr-base` machine. Raises `SandboxError` if one fails."""
+        """Carry out the steps in a new `rlvr-base` machine. Raises `BrokenImage` if one fails."""
         deadline = time.monotonic() + self.seconds
         for step in self.steps:
             if step.archive:
@@ -69,8 +69,8 @@ class Recipe:
                 try:
                     machine.unpack(step.into if is_folder else step.archive)
                 except OSError as error:
-                    raise SandboxError(
-                        f"{step.where} failed ({error.strerror}). Mend the Dockerfile."
+                    raise BrokenImage(
+                        f"{step.where} failed ({error.strerror}). Fix the Dockerfile."
                     ) from error
                 continue
             left = min(max(deadline - time.monotonic(), 0.001), 10**6)
@@ -78,7 +78,7 @@ class Recipe:
             if result.exit_code != 0:
                 how = f"exit code {result.exit_code}" if result.status == "exited" else result.status
                 said = (result.stderr.strip() or result.stdout.strip()).rpartition("\n")[2][-200:]
-                raise SandboxError(
+                raise BrokenImage(
                     f"{step.where} failed ({': '.join(filter(None, (how, said)))}). "
                     "This build has no network and no pip; if it needs them, use docker."
                 )

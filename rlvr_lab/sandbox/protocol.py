@@ -25,6 +25,10 @@ class SandboxError(RuntimeError):
     """A fault of the sandbox itself. Nothing that the code inside does may raise it."""
 
 
+class BrokenImage(SandboxError):
+    """The image's own recipe or programs are at fault, so trying again would not help."""
+
+
 class NoSandbox(InputError):
     """The sandbox that was asked for cannot work on this machine. The message says how to get one."""
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,10 @@ from rlvr_lab.sandbox.base import (
     complete,
     for_command,
 )
+from rlvr_lab.sandbox.jail import longest, usage
 from rlvr_lab.sandbox.protocol import Ending, Job, Limits, Result, Session
+
+_TICK = 0.1
 
 
 class UnsafeSandbox(BaseSandbox):
@@ -94,6 +98,18 @@ class _Process(PipedJob):
         ended, running = os.pipe()
         threading.Thread(target=self._wait, args=(running,), daemon=True).start()
         super().__init__(to_stdin, from_stdout, from_stderr, ended, limits)
+        if sys.platform == "linux":
+            threading.Thread(target=self._credit_queueing, args=(limits.seconds,), daemon=True).start()
+
+    def _credit_queueing(self, seconds: float) -> None:
+        time.sleep(_TICK)
+        clock = usage.Clock(os.open("/proc", os.O_RDONLY))
+        while self._process.returncode is None:
+            pids = usage.family(clock.proc, self._process.pid)
+            queued = clock.queued(pids, usage.cpu_seconds(clock.proc, pids))
+            self._deadline = self._started + min(seconds + queued, longest(seconds))
+            time.sleep(_TICK)
+        os.close(clock.proc)
 
     def _wait(self, running: int) -> None:
         self._process.wait()

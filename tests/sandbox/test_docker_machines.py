@@ -15,7 +15,7 @@ import pytest
 
 from rlvr_lab import Limits, NoSandbox, SandboxError
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox.docker import DockerSandbox, engine, images
+from rlvr_lab.sandbox.docker import DockerSandbox, disk, engine, images
 from rlvr_lab.sandbox.protocol import Image, Unsupported
 
 ROOMY = Limits(seconds=120)
@@ -273,8 +273,39 @@ machine.exec("sleep 600", seconds=600)
 def test_each_file_is_capped_and_so_is_what_is_packed(box):
     with box.machine(limits=Limits(seconds=120, disk_mb=1)) as machine:
         assert "File too large" in machine.exec("head -c 2000000 /dev/zero >big").stderr
-        machine.exec("truncate -s 1M $(seq 200)")
+    with box.machine(limits=Limits(seconds=120, disk_mb=2)) as machine:
+        machine.exec("truncate -s 1M 1")
         with pytest.raises(OSError, match="too large") as caught:
-            machine.pack(["/work"])
+            machine.pack(["/usr"])
         assert caught.value.errno == errno.EFBIG
         assert machine.read("1") == bytes(2**20)  # The engine has let go of the container.
+
+
+FILL = "for name in $(seq 12); do head -c 1M /dev/zero > $name; done"
+
+
+@full
+def test_a_machine_that_writes_more_than_its_disk_is_ended(box):
+    with box.machine(limits=Limits(seconds=120, disk_mb=16)) as machine:
+        assert machine.exec(FILL).exit_code == 0
+    with box.machine(limits=Limits(seconds=120, disk_mb=4)) as machine:
+        result = machine.exec(f"{FILL}; sleep 600")
+        assert (result.status, machine.exec("true").status) == ("killed", "killed")
+        assert "over 4 MB: No space left on device" in result.stderr
+        with pytest.raises(OSError, match="No space left"):
+            machine.pack(["/work"])
+    with box.machine(limits=Limits(seconds=120, disk_mb=4)) as machine:  # Between commands too.
+        machine.exec(f"(sleep 1; {FILL}) > /dev/null 2>&1 &")
+        assert machine._disk.stopped.wait(60)
+        assert machine.exec("true").status == "killed"
+
+
+@full
+def test_what_the_engine_cannot_measure_still_may_not_use_up_its_disk(box, monkeypatch):
+    free = [2**31]
+    monkeypatch.setattr(disk.DiskWatch, "_free", lambda _: free[0])
+    with box.machine(limits=Limits(seconds=120, disk_mb=4)) as machine:
+        assert machine.exec("true").exit_code == 0
+        free[0] = 2**29
+        with pytest.raises(SandboxError, match="disk is nearly full"):
+            machine.exec("true")

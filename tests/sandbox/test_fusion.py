@@ -3,6 +3,7 @@ import json
 import pickle
 import socket
 import sys
+import sysconfig
 
 import pytest
 
@@ -10,6 +11,7 @@ from rlvr_lab import CodeVerifier, InputError, Limits, NoSandbox, Task, open_san
 from rlvr_lab.cli import main
 from rlvr_lab.sandbox import Image, SandboxError, Unsupported, fusion
 from rlvr_lab.sandbox.fusion import FusionSandbox
+from rlvr_lab.sandbox.guards import ALLOWED, GUARDS
 from rlvr_lab.verifiers.code import replay
 from tests.sandbox.fusion_server import CUT_AT, fusion_server, reply, run_code
 
@@ -21,7 +23,7 @@ DOUBLE = "def double(x):\n    return 2 * x"
 @pytest.fixture(scope="module")
 def opened():
     with fusion_server() as server:
-        yield server, FusionSandbox(url=server.url)
+        yield server, FusionSandbox(url=server.url, isolate=False)
 
 
 @pytest.fixture
@@ -63,6 +65,54 @@ def all_sent(server):
 def test_a_job_ends_as_on_any_back_end(sandbox, code, ending):
     result = sandbox.run(code, stdin="é☃", files={"a/b": "$(x)"}, limits=ROOMY)
     assert (result.status, result.exit_code, result.stdout) == ending
+
+
+@pytest.fixture(scope="module")
+def isolated(opened):
+    opened[0].answer = run_code
+    return pickle.loads(pickle.dumps(FusionSandbox(url=opened[0].url)))
+
+
+@pytest.mark.parametrize(
+    "name", ["network", "your files", "your variables", "your processes", "user", "system files"]
+)
+def test_by_default_a_job_has_nothing_of_the_servers(sandbox, isolated, canaries, name):
+    (guard,) = (guard for guard in GUARDS if guard.name == name)
+    assert guard.try_on(isolated, canaries) == guard.refusals[0]
+    assert guard.try_on(sandbox, canaries) == ALLOWED
+
+
+def test_an_isolated_job_runs_as_any_other(server, isolated, sandbox):
+    result = isolated.run(
+        "print(input(), open('a').read()); exit(3)", stdin="é", files={"a": "b"}, limits=ROOMY
+    )
+    assert (result.exit_code, result.stdout) == (3, "é b\n")
+    assert isolated.run("import os; os.kill(os.getppid(), 9)", limits=ROOMY).status == "killed"
+    assert isolated.describe() == sandbox.describe()
+
+
+FORBID_NAMESPACES = f"""
+import sys; sys.path.append({sysconfig.get_path("purelib")!r})
+import errno, pyseccomp
+rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+rules.add_rule(pyseccomp.ERRNO(errno.EPERM), "unshare")
+rules.load()
+"""
+
+
+def test_a_server_that_cannot_isolate_is_refused_unless_the_user_says_so(
+    isolated, server, monkeypatch, tmp_path
+):
+    server.answer = lambda request: run_code(request | {"code": FORBID_NAMESPACES + request["code"]})
+    monkeypatch.setenv("RLVR_FUSION_URL", server.url)
+    with pytest.raises(NoSandbox, match=r"unshare: Operation not permitted.*--sandbox fusion-unsafe"):
+        open_sandbox("fusion")
+    touch = f"open({str(tmp_path / 'canary')!r}, 'w')"
+    with pytest.raises(SandboxError, match="cannot be isolated"):  # One that has changed since it was opened.
+        isolated.run(touch, limits=ROOMY)
+    assert not (tmp_path / "canary").exists()
+    open_sandbox("fusion-unsafe").run(touch, limits=ROOMY)
+    assert (tmp_path / "canary").exists()
 
 
 def test_output_that_the_server_would_cut_or_hang_on_comes_back_whole(sandbox):

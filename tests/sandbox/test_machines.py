@@ -26,8 +26,7 @@ MACHINES = {
 # Where a guard allows for several refusals, the one that each back end gives.
 REFUSALS = {
     "local": {"memory": "ENOMEM", "memory files": "EPERM", "shared memory": "EPERM"},
-    # Docker cannot cap a machine's disk as a whole, only each file.
-    "docker": {"memory": "memory", "memory files": "EFBIG", "shared memory": "memory", "disk": ALLOWED},
+    "docker": {"memory": "memory", "memory files": "EFBIG", "shared memory": "memory", "disk": "killed"},
     "microvm": {"memory": "memory", "memory files": "memory", "shared memory": "memory"},
 }
 QUICK = ("local",)
@@ -173,10 +172,11 @@ def test_files_go_in_and_out(machine):
         machine.write("/new", "")
 
 
-def test_an_endless_or_huge_file_is_an_os_error(sandbox):
+def test_an_endless_or_huge_file_is_an_os_error(sandbox, back_end):
+    huge = "/usr" if back_end == "docker" else "/work"  # There a sparse file counts in full.
     with sandbox.machine(limits=Limits(seconds=120, disk_mb=1)) as machine:
-        out(machine, "truncate -s 100G sparse || { truncate -s 1M $(seq 80); ln -sf /dev/zero sparse; }")
-        for transfer in (lambda: machine.read("sparse"), lambda: machine.pack(["/work"])):
+        out(machine, "truncate -s 100G sparse || ln -sf /dev/zero sparse")
+        for transfer in (lambda: machine.read("sparse"), lambda: machine.pack([huge])):
             with pytest.raises(OSError, match="File too large"):
                 transfer()
     with sandbox.machine(limits=Limits(seconds=0.3)) as machine:

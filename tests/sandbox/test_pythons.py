@@ -84,6 +84,38 @@ def test_python_is_reached_through_links_and_nothing_beside_them_is_shown(local,
     assert beside.startswith("FileNotFoundError")
 
 
+ANSWERS = {
+    "rlvr_lab/sandboxes/tasks/a/solution/solve.sh": "42",
+    "rlvr_lab/tasks/generator.py": "42",
+    "human_eval/data/HumanEval.jsonl.gz": "42",
+    "quiz/items.json": '[{"question": "6 * 7", "answer": 42}]',
+    "quiz/items.csv": "question,answer\n6 * 7,42",
+    "quiz/answers.py": "A = 42",
+    "quiz/more/part-0.parquet": "42",
+    "quiz/more/notes.md": "42",
+    "quiz/suite/one/task.toml": "",
+    "quiz/suite/one/instruction.md": "",
+    "quiz/suite/one/tests/check.py": "42",
+    "gsm8k.txt": "42",
+}
+NEEDED = {
+    "human_eval/__init__.py": "",
+    "quiz/__init__.py": "",
+    "quiz/settings.json": '{"resolution": 1}',
+    "quiz/words.txt": "ant\nanswer\nanswered",
+    "numpy/tests/data/table.jsonl": "",
+}
+
+
+def test_a_job_reads_no_installed_answers_and_keeps_the_packages_code(local, tmp_path):
+    site = make_venv(sys.executable, tmp_path / "venv")
+    for name, text in (ANSWERS | NEEDED).items():
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        (site / name).write_text(text)
+    probe = f"import os, quiz; print([n for n in {[*ANSWERS, *NEEDED]} if os.access({str(site)!r} + '/' + n, os.R_OK)])"
+    assert look(tmp_path / "venv/bin/python", probe)[0] == str(list(NEEDED))
+
+
 def test_a_job_sees_the_parts_of_the_toolkit_that_cuda_home_names(local, tmp_path, monkeypatch):
     names = ("bin/nvcc", "nvvm/bin/cicc", "targets/linux/include/cuda.h", "notes/canary")
     for file in (tmp_path / name for name in names):

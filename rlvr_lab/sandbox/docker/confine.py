@@ -4,12 +4,11 @@ import contextlib
 import ctypes
 import os
 import resource
-import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rlvr_lab.sandbox.jail import GPU, PATIENCE, program, usage
+from rlvr_lab.sandbox.jail import GPU, longest, program, usage
 
 LIBC = ctypes.CDLL(None)
 _SET_DUMPABLE = 4
@@ -67,9 +66,9 @@ def oom_kills() -> int:
 class Meter:
     """Adds up what all of a job's processes use."""
 
-    def __init__(self, request: dict[str, Any], user: int, pid: int) -> None:
-        self.request, self.pid, self.started = request, pid, time.monotonic()
-        self.proc = os.open("/proc", os.O_RDONLY)
+    def __init__(self, request: dict[str, Any], user: int) -> None:
+        self.request, self.proc = request, os.open("/proc", os.O_RDONLY)
+        self.clock = usage.Clock(self.proc)
         LIBC.setfsgid(user)  # To read its memory maps. This gives the job no hold on us.
         LIBC.setfsuid(user)
 
@@ -78,8 +77,7 @@ class Meter:
         pids = [pid for pid in usage.processes(self.proc) if int(pid) != os.getpid()]
         if _SHARES_ARE_KNOWN and usage.holds_more_than(self.proc, pids, self.request["memory_mb"] * 2**20):
             return "memory"
-        seconds = self.request["seconds"]
-        allowed = min(seconds + usage.queued_seconds(self.proc, self.pid), PATIENCE * seconds)
-        if usage.cpu_seconds(self.proc, pids) > self.request["cpu_seconds"]:
+        seconds, cpu = self.request["seconds"], usage.cpu_seconds(self.proc, pids)
+        if cpu > self.request["cpu_seconds"] or self.clock.has_passed(seconds, longest(seconds), pids, cpu):
             return "timeout"
-        return "timeout" if time.monotonic() - self.started > allowed else None
+        return None

@@ -24,8 +24,12 @@ _JANITOR = (
 
 
 class Fleet:
-    def __init__(self, api: docker.APIClient, runtime: str, security: list[str], owner: str) -> None:
+    def __init__(
+        self, api: docker.APIClient, runtime: str, security: list[str], owner: str, root: str | None
+    ) -> None:
         self.api, self.runtime, self._security, self._owner = api, runtime, security, owner
+        self.root = root
+        """The engine's folder, if it is on this machine."""
         self.shares_kernel = runtime in ("runc", "crun")
         """If not, the runtime keeps its own view of the files, and the engine's may differ."""
         self._lock = threading.Lock()

@@ -17,7 +17,7 @@ from urllib3.exceptions import HTTPError
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox.docker import engine
-from rlvr_lab.sandbox.protocol import Image, NoSandbox, SandboxError, Unsupported
+from rlvr_lab.sandbox.protocol import BrokenImage, Image, NoSandbox, Unsupported
 
 BUILT = "rlvr-built"
 """The name of every image built for a machine. Its tag is the digest of what it was built from."""
@@ -160,8 +160,8 @@ def _build(context: Path, tag: str, seconds: float, network: bool) -> None:
             response.close()
         api.close()
     if problem and late.is_set():
-        raise SandboxError(f"{context}/Dockerfile was not built within {seconds:g} s. Allow it longer.")
+        raise BrokenImage(f"{context}/Dockerfile was not built within {seconds:g} s. Allow it longer.")
     if problem:
         said = " ".join(re.sub(r"\x1b\[\d*m", "", f"{problem}. {printed}").split())
         hint = "" if network else " The build had no network."
-        raise SandboxError(f"{context}/Dockerfile could not be built ({said}).{hint}")
+        raise BrokenImage(f"{context}/Dockerfile could not be built ({said}).{hint}")

@@ -15,10 +15,11 @@ from docker.errors import APIError
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.sandbox.docker import archives, engine, shell, wire
 from rlvr_lab.sandbox.docker.command import Followed, follow
+from rlvr_lab.sandbox.docker.disk import DiskWatch
 from rlvr_lab.sandbox.docker.fleet import Fleet
 from rlvr_lab.sandbox.docker.line import Line
 from rlvr_lab.sandbox.machines import BaseMachine, Outcome
-from rlvr_lab.sandbox.protocol import Limits, Machine, SandboxError, Snapshot, Unsupported
+from rlvr_lab.sandbox.protocol import BrokenImage, Limits, Machine, SandboxError, Snapshot, Unsupported
 
 _LONGEST_ARGUMENT = 2**17 - 1  # Linux's.
 _KILL_WAITS = (1, 1, 2, 4, 8, 16)
@@ -38,10 +39,11 @@ class DockerMachine(BaseMachine):
             self._id, self._keeper = fleet.launch(image["Id"], limits, network)
         except engine.FAULTS as error:
             raise SandboxError(f"Docker could not start a machine ({engine.cause(error)}).") from None
+        self._disk = DiskWatch(self._api, self._id, limits.disk_mb * 2**20, fleet.root)
         try:
             if not self._hears("ready", engine.WAIT_SECONDS):
                 said = " ".join(self._keeper.heard[wire.STDERR].decode(errors="replace").split())
-                raise SandboxError(f"The machine's /bin/sh did not start ({said or 'it said nothing'}).")
+                raise BrokenImage(f"The machine's /bin/sh did not start ({said or 'it said nothing'}).")
         except BaseException:
             self.close()
             raise
@@ -75,6 +77,11 @@ class DockerMachine(BaseMachine):
             self._parked += [ran.leader] if ran.parked and ran.leader else []
             if ran.status != "exited" and not self._end(ran.leader) and self._wreck() == "memory":
                 ran.status = "memory"
+            if not self._wrecked:
+                self._disk.look()
+        if self._is_full():
+            said = f"The machine was ended for writing over {self._limits.disk_mb} MB: {os.strerror(errno.ENOSPC)}\n"
+            return Outcome("killed", None, ran.stdout, said.encode(), ran.seconds)
         return Outcome(ran.status, ran.exit_code, ran.stdout, ran.stderr, ran.seconds)
 
     def _follow(self, command: list[str], variables: list[str], stdin: bytes, limits: Limits) -> Followed:
@@ -120,15 +127,24 @@ class DockerMachine(BaseMachine):
 
     def _wreck(self) -> str:
         """Give up a machine that has ended or hung, and say which status that is. Raises if it was a fault."""
-        if self._closed:
+        if self._closed or self._is_full():
             return "killed"
         ending = engine.explain_end(self._api, self._id, hung=not self._keeper.closed)
         self._wrecked = True
         self._discard()
         return ending
 
+    def _is_full(self) -> bool:
+        """If so, give it up. Raises if it was Docker's disk that ran out."""
+        if (self._disk.passed or self._disk.crowded) and not self._wrecked:
+            self._wrecked = True
+            self._discard()
+        if self._disk.crowded:
+            raise SandboxError("A machine was ended because Docker's disk is nearly full. Make room on it.")
+        return self._disk.passed
+
     def _move(self, verb: str, paths: list[str], data: bytes, limits: Limits) -> Outcome:
-        if self._wrecked or not self._fleet.shares_kernel:
+        if self._is_full() or self._wrecked or not self._fleet.shares_kernel:
             return super()._move(verb, paths, data, limits)
         if verb == "write":  # The engine would replace the file, and so lose its owner and hard links.
             written = super()._move(verb, paths, data, limits)
@@ -176,6 +192,7 @@ class DockerMachine(BaseMachine):
             )
 
     def _discard(self) -> None:
+        self._disk.stopped.set()
         self._keeper.close()
         self._fleet.discard(container=self._id)
 

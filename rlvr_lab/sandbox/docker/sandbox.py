@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import platform
 import threading
 import uuid
 from collections.abc import Sequence
@@ -46,6 +47,7 @@ class DockerSandbox(BaseSandbox):
         self._security = ["no-new-privileges"]
         if "name=seccomp,profile=unconfined" in info["SecurityOptions"]:  # As some Docker Desktops are set.
             self._security.append("seccomp=builtin")
+        self._root = info.get("DockerRootDir") if info.get("Name") == platform.node() else None
         self._own()
         try:
             if self.runtime not in info["Runtimes"]:
@@ -113,7 +115,7 @@ class DockerSandbox(BaseSandbox):
     def _own(self) -> None:
         self._pid, self._owner, self._lock = os.getpid(), uuid.uuid4().hex, threading.Lock()
         self._idle = []
-        self._fleet = Fleet(self._api, self.runtime, self._security, self._owner)
+        self._fleet = Fleet(self._api, self.runtime, self._security, self._owner, self._root)
 
     def _leave_parent(self) -> None:
         """In a fork, the containers and connections are the parent's."""

@@ -71,7 +71,7 @@ class _Relay:
             become_job(request, user, [stdin, its_stdout, its_stderr], failure)
         for descriptor in (stdin, its_stdout, its_stderr, failure):
             os.close(descriptor)
-        self.meter = Meter(request, user, self.pid)
+        self.meter = Meter(request, user)
         self.outputs = {stdout: wire.STDOUT, stderr: wire.STDERR}
         self.room = dict.fromkeys(self.outputs, request["output_bytes"])
         self.to_job, self.to_host = bytearray(), bytearray()
@@ -85,7 +85,7 @@ class _Relay:
     def run(self) -> bool:
         """Relay until the job ends, and say whether the host is already done with it."""
         status, code = self._relay()
-        seconds = time.monotonic() - self.meter.started
+        seconds = time.monotonic() - self.meter.clock.started
         kill_others()
         if failure := os.read(self.failure, wire.CHUNK):
             raise SystemExit(failure.decode())

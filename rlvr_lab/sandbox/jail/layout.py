@@ -1,8 +1,10 @@
-"""Where this Python and the CUDA toolkit keep their files, and which of those a job needs."""
+"""Where this Python and the CUDA toolkit keep their files, which of those a job needs, and which users it has."""
 
 import os
 import sys
 from pathlib import Path
+
+from rlvr_lab.sandbox.jail import NOBODY
 
 PREFIX_PARTS = ("bin", "lib", "lib64", "include", "share/zoneinfo")
 _TOOLKIT_PARTS = ("bin", "lib", "lib64", "include", "nvvm", "targets")
@@ -29,6 +31,17 @@ def needed() -> set[Path]:
     if toolkit := cuda_home():
         paths |= {toolkit / name for name in _TOOLKIT_PARTS}
     return paths
+
+
+def map_users(pid: int) -> None:
+    """Root keeps every user it has, so as to become another. Anyone else has only themselves to offer."""
+    is_root = os.geteuid() == 0
+    if not is_root:
+        Path(f"/proc/{pid}/setgroups").write_text("deny")
+    for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
+        ranges = map(str.split, Path("/proc/self", name).read_text().splitlines())
+        everyone = "".join(f"{first} {first} {count}\n" for first, _, count in ranges)
+        Path(f"/proc/{pid}", name).write_text(everyone if is_root else f"{NOBODY} {own} 1")
 
 
 def links_to(path: Path) -> dict[Path, Path]:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.sandbox.base import PipedJob
-from rlvr_lab.sandbox.jail import GPU, NOBODY, PATIENCE, STOP, layout
+from rlvr_lab.sandbox.jail import GPU, HIDDEN, PATIENCE, STOP, layout
+from rlvr_lab.sandbox.jail.answers import installed_answers
 from rlvr_lab.sandbox.jail.syscalls import syscall_filter
 from rlvr_lab.sandbox.protocol import Ending, Limits, SandboxError
 
@@ -52,17 +53,6 @@ def _environment(gpu: bool) -> dict[str, str]:
         folders = [f"{sys.base_prefix}/lib", "/usr/local/nvidia/lib64", os.environ.get("LD_LIBRARY_PATH")]
         environment["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
     return environment
-
-
-def _map_users(pid: int) -> None:
-    """Root keeps every user it has, so as to become another. Anyone else has only themselves to offer."""
-    is_root = os.geteuid() == 0
-    if not is_root:
-        Path(f"/proc/{pid}/setgroups").write_text("deny")
-    for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
-        ranges = map(str.split, Path("/proc/self", name).read_text().splitlines())
-        everyone = "".join(f"{first} {first} {count}\n" for first, _, count in ranges)
-        Path(f"/proc/{pid}", name).write_text(everyone if is_root else f"{NOBODY} {own} 1")
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -145,7 +135,9 @@ class Worker(Line):
     """A process that runs the `main` of a module of `jail`."""
 
     def __init__(self, module: str = "worker", settings: Mapping[str, str] | None = None) -> None:
-        self._settings = dict(settings or {})
+        package = Path(__file__).resolve().parents[2]
+        self._hidden = marshal.dumps(installed_answers(package)) if module == "worker" else b""
+        self._settings = {**(settings or {}), HIDDEN: str(len(self._hidden))}
         self.socket, theirs = socket_pair()
         boot = _BOOT.format(module)
         with theirs:
@@ -163,8 +155,13 @@ class Worker(Line):
 
     def greet(self) -> None:
         self.receive()
-        _map_users(self._process.pid)
+        layout.map_users(self._process.pid)
         self.socket.send(syscall_filter(GPU in self._settings))
+        assert self._process.stdin
+        rest = memoryview(self._hidden)
+        with contextlib.suppress(BrokenPipeError):  # If it has died, its last words will say why.
+            while rest:
+                rest = rest[os.write(self._process.stdin.fileno(), rest) :]
 
 
 def _stop(channel: socket.socket, process: "subprocess.Popen[bytes]", owner: int) -> str:

@@ -1,6 +1,7 @@
 """What a job's processes use between them, read from the worker's own /proc."""
 
 import os
+import time
 
 _TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
 
@@ -33,16 +34,51 @@ def processes(proc: int) -> list[str]:
     return [name for name in _list(proc, ".") if name.isdigit() and name != "1"]
 
 
+def family(proc: int, first: int) -> list[str]:
+    """A process and its descendants, where /proc also shows strangers. Parents come first."""
+    children: dict[bytes, list[str]] = {}
+    for pid in processes(proc):
+        if stat := _read(proc, f"{pid}/stat").rpartition(b")")[2].split():
+            children.setdefault(stat[1], []).append(pid)
+    found = [str(first)]
+    for pid in found:
+        found += children.pop(pid.encode(), [])
+    return found
+
+
 def cpu_seconds(proc: int, pids: list[str]) -> float:
     """Their own time, and that of the children they have waited for."""
     stats = (_read(proc, f"{pid}/stat").rpartition(b")")[2].split() for pid in pids)
     return sum(int(ticks) for stat in stats for ticks in stat[11:15]) / _TICKS
 
 
-def queued_seconds(proc: int, pid: int) -> float:
-    """How long it has been ready to run while others had the CPUs."""
-    fields = _read(proc, f"{pid}/schedstat").split()
-    return int(fields[1]) / 1e9 if fields else 0.0
+class Clock:
+    """A job's wall time, less the time for which it was ready to run while others had the cores.
+
+    The kernel counts each thread's wait exactly, but forgets it when the thread ends. So that work which passes
+    through many threads or children is credited too, each look also notes whether any of them is ready to run.
+    """
+
+    def __init__(self, proc: int) -> None:
+        self.proc = proc
+        self.started = self.looked = time.monotonic()
+        self.ready = self.longest_wait = self.cpu = 0.0
+
+    def queued(self, pids: list[str], cpu: float) -> float:
+        """The seconds to credit so far. Call it often, with the job's processes and its CPU time."""
+        is_ready = False
+        for task in (f"{pid}/task/{thread}" for pid in pids for thread in _list(self.proc, f"{pid}/task")):
+            is_ready = is_ready or _read(self.proc, f"{task}/stat").rpartition(b") ")[2].startswith(b"R")
+            if fields := _read(self.proc, f"{task}/schedstat").split():
+                self.longest_wait = max(self.longest_wait, int(fields[1]) / 1e9)
+        now = time.monotonic()
+        self.ready += (now - self.looked) * is_ready
+        self.looked, self.cpu = now, max(self.cpu, cpu)
+        return max(self.longest_wait, self.ready - self.cpu)
+
+    def has_passed(self, seconds: float, most: float, pids: list[str], cpu: float) -> bool:
+        """Whether it has had `seconds` of its own, or `most` in all."""
+        return min(seconds + self.queued(pids, cpu), most) < self.looked - self.started
 
 
 def holds_more_than(proc: int, pids: list[str], most: int) -> bool:

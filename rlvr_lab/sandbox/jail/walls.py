@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlvr_lab.sandbox.jail import NOBODY, layout
@@ -96,9 +97,13 @@ def become_process_one(descriptor: int, *, network: bool = False) -> tuple[socke
         host.close()
         os.waitpid(child, 0)
         os._exit(0)
-    with contextlib.suppress(PermissionError):  # Only root may shed its groups.
-        os.setgroups([])
+    shed_groups()
     return host, syscall_filter
+
+
+def shed_groups() -> None:
+    with contextlib.suppress(PermissionError):  # Only root may.
+        os.setgroups([])
 
 
 def _restart_read_only() -> None:
@@ -153,12 +158,26 @@ def _gpu_files() -> list[Path]:
     return [*Path("/dev").glob("nvidia*"), *Path("/dev").glob("dxg"), Path("/dev/zero"), Path("/sys")]
 
 
-def build_root(*, gpu: bool = False) -> tuple[int, dict[Path, str]]:
-    """Swap the host's files for a read-only root that holds the system and Python.
+def _hide(paths: list[Path]) -> None:
+    """In the root that is being built. A folder becomes empty, and a file cannot be opened."""
+    folder, file = Path("etc/no-folder"), Path("etc/no-file")
+    folder.mkdir()
+    file.touch(0)
+    for path in paths:
+        target = Path("python" if _is_covered(path) else ".", path.relative_to("/"))
+        if os.access(target, os.F_OK):
+            mount(str(folder if target.is_dir() else file), target, flags=BIND)
+
+
+def build_root(hidden: Sequence[str], *, gpu: bool = False) -> tuple[int, dict[Path, str]]:
+    """Swap the host's files for a read-only root that holds the system and Python, less the `hidden` paths.
 
     Returns a descriptor of a /proc that only the worker has, and the links that each fresh /tmp needs.
     """
     visible, leading = _visible()
+    unseen = [
+        real for path in hidden if not set(visible).isdisjoint((real := Path(os.path.realpath(path))).parents)
+    ]
     sources = {path: os.open(path, os.O_PATH) for path in visible}  # Now, as the new root covers /tmp.
     devices = {Path("/dev", name): Path("/dev", real) for name, real in DEVICES.items()}
     devices |= {path: path for path in _gpu_files()} if gpu else {}
@@ -182,6 +201,7 @@ def build_root(*, gpu: bool = False) -> tuple[int, dict[Path, str]]:
         target.mkdir() if Path(source).is_dir() else target.touch()
         mount(source, target, flags=BIND | RECURSIVE)
         os.close(descriptor)
+    _hide(unseen)
     for path, destination in leading.items():
         if _is_covered(path):
             links[path] = str(destination)
@@ -219,6 +239,13 @@ def mount_disk(megabytes: int, *, resize: bool = False) -> None:
     """The one place where a job can write."""
     options = f"size={megabytes}m,nr_inodes={1024 + 256 * megabytes}"
     mount("tmpfs", "/tmp", "tmpfs", NOSUID | NODEV | (REMOUNT if resize else 0), options)
+
+
+def link_python(links: dict[Path, str]) -> None:
+    """On a fresh disk, which covers a Python that lies in /tmp."""
+    for path, target in links.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(target)
 
 
 def drop_disk() -> None:

@@ -11,12 +11,11 @@ import resource
 import select
 import signal
 import socket
-import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rlvr_lab.sandbox.jail import GPU, NOBODY, PATIENCE, PRELOAD, STOP, program, usage, walls
+from rlvr_lab.sandbox.jail import GPU, HIDDEN, NOBODY, PRELOAD, STOP, longest, program, usage, walls
 
 _TICK_MS = 20
 _DESCRIPTORS = 256
@@ -28,7 +27,8 @@ def main(descriptor: int) -> NoReturn:
     # A user's jobs can hold descriptors in transit, which count against this limit when we send ours.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     Path("/proc/self/oom_score_adj").write_text("1000")  # If the machine runs short, jobs go first.
-    worker = _Worker(host, *walls.build_root(gpu=GPU in os.environ))
+    hidden = program.read_order(int(os.environ.pop(HIDDEN)))
+    worker = _Worker(host, *walls.build_root(hidden, gpu=GPU in os.environ))
     walls.die_with_parent()
     walls.seal(syscall_filter)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A job can send process 1 only the signals that it handles.
@@ -96,9 +96,7 @@ class _Worker:
 
     def _mount_disk(self) -> None:
         walls.mount_disk(self.disk_mb)
-        for path, target in self.links.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.symlink_to(target)
+        walls.link_python(self.links)
 
     def _fork(self) -> tuple[int, int]:
         """Make the next job's process before it is asked for, and hand its pipes to the host."""
@@ -157,7 +155,7 @@ class _Worker:
 
     def _watch(self, pid: int, events: "select.poll", request: dict[str, Any]) -> tuple[str, int | None]:
         """Wait until the job's first process ends, or all its processes together pass a limit."""
-        started, reaped_cpu = time.monotonic(), 0.0
+        clock, seconds, reaped_cpu = usage.Clock(self.proc), request["seconds"], 0.0
         while True:
             if self.host.fileno() in dict(events.poll(_TICK_MS)):
                 if not self.host.recv(4096):
@@ -174,9 +172,6 @@ class _Worker:
             pids = usage.processes(self.proc)
             if usage.holds_more_than(self.proc, pids, request["memory_mb"] * 2**20):
                 return "memory", None
-            allowed = min(
-                request["seconds"] + usage.queued_seconds(self.proc, pid), PATIENCE * request["seconds"]
-            )
             cpu = reaped_cpu + usage.cpu_seconds(self.proc, pids)
-            if cpu > request["cpu_seconds"] or time.monotonic() - started > allowed:
+            if cpu > request["cpu_seconds"] or clock.has_passed(seconds, longest(seconds), pids, cpu):
                 return "timeout", None

@@ -25,13 +25,18 @@ from io import BufferedReader, BufferedWriter
 from typing import Any, NoReturn
 
 _PIPE_BYTES = 2**20  # The most that a pipe holds, so one read empties it.
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.1
 _MOST_SWEEPS = 1000
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 
 
 def main(
-    given: BufferedReader, said: BufferedWriter, program: Any, request: dict[str, Any], order: tuple[Any, ...]
+    given: BufferedReader,
+    said: BufferedWriter,
+    program: Any,
+    usage: Any,
+    request: dict[str, Any],
+    order: tuple[Any, ...],
 ) -> NoReturn:
     def say(letter: bytes, data: bytes = b"") -> None:
         said.write(letter + binascii.b2a_base64(data))
@@ -52,7 +57,7 @@ def main(
     for descriptor in (stdin, its_stdout, its_stderr):
         os.close(descriptor)
 
-    watch = _Watch(pid, request)
+    watch = _Watch(pid, request, usage)
     threading.Thread(target=watch.feed, args=(given, to_stdin), daemon=True).start()
     threading.Thread(target=watch.wait, daemon=True).start()
     letters = {stdout: b"o", stderr: b"e"}
@@ -149,8 +154,9 @@ def _keep_reading(descriptors: list[int]) -> None:
 class _Watch:
     """The job's clock, which stands still while it waits for input to cross the network, or queues for a CPU."""
 
-    def __init__(self, pid: int, request: dict[str, Any]) -> None:
-        self.pid, self.request = pid, request
+    def __init__(self, pid: int, request: dict[str, Any], usage: Any) -> None:
+        self.pid, self.request, self.usage = pid, request, usage
+        self.clock, self.queued = usage.Clock(os.open("/proc", os.O_RDONLY)), 0.0
         self.started = self.spoke = self.heard = time.monotonic()
         self.waited = self.cpu_seconds = 0.0
         self.status: int | None = None
@@ -176,10 +182,12 @@ class _Watch:
         os.close(self.running)
 
     def seconds_left(self) -> float:
-        queued = 0.0
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{self.pid}/schedstat") as file:
-            queued = int(file.read().split()[1]) / 1e9
-        allowed: float = min(self.request["seconds"] + self.waited + queued, self.request["most_seconds"])
+        if time.monotonic() - self.clock.looked >= _TICK_SECONDS:
+            pids = self.usage.family(self.clock.proc, self.pid)
+            self.queued = self.clock.queued(pids, self.usage.cpu_seconds(self.clock.proc, pids))
+        allowed: float = min(
+            self.request["seconds"] + self.waited + self.queued, self.request["most_seconds"]
+        )
         if self.heard < self.spoke < self.started + allowed:  # It spoke in time, and the reply is on its way.
             allowed = self.request["most_seconds"]
         return self.started + allowed - time.monotonic()

@@ -14,10 +14,10 @@ BOOT = """\
 import marshal, sys
 given, said = open(int(sys.argv[1]), "rb"), open(int(sys.argv[2]), "wb")
 sources, request, order = marshal.load(given)
-program, runner = modules = [type(sys)(name) for name in ("program", "runner")]
+program, usage, runner = modules = [type(sys)(name) for name in ("program", "usage", "runner")]
 for module, source in zip(modules, sources):
     exec(compile(source, module.__name__, "exec"), vars(module))
-runner.main(given, said, program, request, order)
+runner.main(given, said, program, usage, request, order)
 """
 """Its arguments are the descriptors to read and to write. No command line holds any text of the user's."""
 
@@ -41,7 +41,10 @@ def encode(order: tuple[Any, ...], limits: Limits, **otherwise: Any) -> bytes:
 def _sources() -> tuple[str, ...]:
     """Read, not imported: they need Linux, and the host may be a Mac."""
     folder = resources.files("rlvr_lab.sandbox")
-    return tuple((folder / name).read_text("utf-8") for name in ("jail/program.py", "remote/runner.py"))
+    return tuple(
+        (folder / name).read_text("utf-8")
+        for name in ("jail/program.py", "jail/usage.py", "remote/runner.py")
+    )
 
 
 class Transcript:

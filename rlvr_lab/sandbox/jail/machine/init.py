@@ -11,11 +11,10 @@ import os
 import select
 import signal
 import socket
-import time
 from collections import deque
 from typing import Any, NoReturn
 
-from rlvr_lab.sandbox.jail import HEARD, PATIENCE, STOP, usage, walls
+from rlvr_lab.sandbox.jail import HEARD, STOP, longest, usage, walls
 from rlvr_lab.sandbox.jail.machine import command
 
 _TICK = 0.02
@@ -83,7 +82,7 @@ class Init:
 
     def _watch(self, pid: int, request: dict[str, Any]) -> Ending:
         """Wait until the command's first process ends, or it passes a limit."""
-        started, exited = time.monotonic(), walls.pidfd_open(pid)
+        clock, seconds, exited = usage.Clock(self.proc), request["seconds"], walls.pidfd_open(pid)
         try:
             while True:
                 ready = select.select([self.host.fileno(), exited], [], [], _TICK)[0]
@@ -102,12 +101,8 @@ class Init:
                 if self._hold_memory(pids) == self.number:
                     return "memory", None
                 ours = [each for each in pids if command.number_of(each) == self.number]
-                queued = max((usage.queued_seconds(self.proc, int(each)) for each in ours), default=0)
-                allowed = min(request["seconds"] + queued, PATIENCE * request["seconds"])
-                if (
-                    usage.cpu_seconds(self.proc, ours) > request["cpu_seconds"]
-                    or time.monotonic() - started > allowed
-                ):
+                cpu = usage.cpu_seconds(self.proc, ours)
+                if cpu > request["cpu_seconds"] or clock.has_passed(seconds, longest(seconds), ours, cpu):
                     return "timeout", None
         finally:
             with contextlib.suppress(ProcessLookupError):  # It may not have had its mark yet.

@@ -13,7 +13,7 @@ from rlvr_lab.agents.task import HarborTask
 from rlvr_lab.agents.trajectory import Turn, as_trajectory
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion
-from rlvr_lab.sandbox import Machine, Sandbox, SandboxError, Snapshot, Unsupported, open_sandbox
+from rlvr_lab.sandbox import BrokenImage, Machine, Sandbox, SandboxError, Snapshot, Unsupported, open_sandbox
 from rlvr_lab.tasks import Message
 from rlvr_lab.verifiers import Score
 
@@ -41,6 +41,11 @@ def check_supported(task: HarborTask, grading: str, network: bool) -> None:
         missing.append("turning the network on or off for the tests under shared grading")
     if missing:
         raise Unsupported(f"This task needs what is not supported: {'; '.join(missing)}.")
+
+
+def is_passing(fault: Exception) -> bool:
+    """Whether it is the infrastructure's, and not the task's, so that the trial is worth trying again."""
+    return isinstance(fault, SandboxError) and not isinstance(fault, BrokenImage)
 
 
 class Episode:
@@ -171,7 +176,9 @@ class Episode:
                     shared = self.grading == "shared" and not self.task.own_grader
                     score, self.test_output = run_tests(self.task, shell) if shared else self._apart(shell)
                 except (SandboxError, Unsupported) as error:
-                    score = Score(None, "error", detail=f"The grader failed. {error}")
+                    score = Score(
+                        None, "error", detail=f"The grader failed. {error}", retry=is_passing(error)
+                    )
             if self.stop in _STOPS and score.reward is not None:
                 status = "timeout" if self.stop == "time" and score.status == "fail" else score.status
                 score = replace(score, status=status, detail=f"{_STOPS[self.stop]} {score.detail}")

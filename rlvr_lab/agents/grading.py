@@ -1,37 +1,31 @@
 """Running a task's tests, in the agent's machine or in a fresh one, and reading the reward that they write."""
 
+import io
 import json
 import math
 import posixpath
 import shlex
 import tarfile
+from contextlib import suppress
 from dataclasses import replace
-from statistics import fmean
 
 from rlvr_lab.agents.files import as_archive
 from rlvr_lab.agents.handover import can_carry, hand_over, read_tree, under, write_tree
 from rlvr_lab.agents.shells import Shell
 from rlvr_lab.agents.task import HarborTask
-from rlvr_lab.sandbox import SandboxError
+from rlvr_lab.runs.harbor.scoring import ambiguous, counted
+from rlvr_lab.sandbox import BrokenImage, Machine
 from rlvr_lab.verifiers import Score
 
 _LOGS = "/logs/verifier"
 _TEST = f"""\
 mkdir -p {_LOGS}; rm -f {_LOGS}/reward.json {_LOGS}/reward.txt
 [ -x /tests/test.sh ] || chmod +x /tests/test.sh
-/tests/test.sh > {_LOGS}/test-stdout.txt 2>&1; status=$?
-tail -c 4000 {_LOGS}/test-stdout.txt; exit $status
+/tests/test.sh > {_LOGS}/test-stdout.txt 2>&1; exit $?
 """
-# With the shell alone, which a task may have left without `cat`. A pipe in the file's place is not waited on.
-_READ = f"""\
-for name in reward.json reward.txt; do
-  [ -f {_LOGS}/$name ] || continue
-  echo $name
-  while IFS= read -r line || [ -n "$line" ]; do printf '%s\\n' "$line"; done < {_LOGS}/$name
-  break
-done
-"""
-_READ_SECONDS = 60
+_REWARDS = ("reward.json", "reward.txt")
+_TAIL, _TAIL_SECONDS = f"[ -f {_LOGS}/test-stdout.txt ] && tail -c 4000 {_LOGS}/test-stdout.txt", 60
+_LONGEST_REWARD = 2**20
 _LARGEST = 1e12
 """A reward past this could not be summed or squared, and is no task's."""
 _NAMED = 3
@@ -52,7 +46,7 @@ def grade_apart(task: HarborTask, workdir: str, work: bytes, grader: Shell) -> t
     try:
         before = read_tree(grader.machine.pack(roots), roots)
     except (OSError, tarfile.TarError) as error:
-        raise SandboxError(f"The grader's own files could not be read: {error}") from error
+        raise BrokenImage(f"The grader's own files could not be read: {error}") from error
     try:
         after = read_tree(work, roots)
         tree, left = hand_over(before, after, roots=roots, declared=declared, commands=grader.path)
@@ -84,32 +78,46 @@ def run_tests(task: HarborTask, shell: Shell) -> tuple[Score, str]:
     if done.status == "timeout":
         return Score(0.0, "timeout", detail=f"The tests did not end in {task.verifier_seconds:g} s."), ""
     if done.status != "exited":
-        return Score(0.0, "fail", detail=f"The tests were ended early ({done.status})."), done.stdout
+        return Score(0.0, "fail", detail=f"The tests were ended early ({done.status})."), done.stderr[-1000:]
     # Code under test could write a reward, and kill the script that would replace it.
     if done.exit_code and done.exit_code in _SIGNALS:
-        return Score(0.0, "fail", detail=f"test.sh died of signal {done.exit_code - 128}."), done.stdout
-    return read_reward(shell), done.stdout + done.stderr[-1000:]
+        score = Score(0.0, "fail", detail=f"test.sh died of signal {done.exit_code - 128}.")
+    else:
+        score = read_reward(shell.machine, task.reward_key)
+    # Only now, since code under test may have replaced `tail` or the shell with a program that writes a reward.
+    return score, shell.run(_TAIL, _TAIL_SECONDS).stdout[-4000:] + done.stderr[-1000:]
 
 
-def read_reward(shell: Shell) -> Score:
-    found = shell.run(_READ, _READ_SECONDS)
-    name, _, text = found.stdout.partition("\n")
-    if found.status != "exited" or name not in ("reward.json", "reward.txt"):
-        return Score(0.0, "fail", detail="The tests wrote no reward that can be read.")
-    return parse_reward(name, text)
+def read_reward(machine: Machine, key: str | None) -> Score:
+    """By the sandbox's own means, and not with a command. A pipe in the file's place is not waited on."""
+    with (
+        suppress(OSError, tarfile.TarError),
+        tarfile.open(fileobj=io.BytesIO(machine.pack([f"{_LOGS}/{name}" for name in _REWARDS]))) as tar,
+    ):
+        found = {posixpath.basename(member.name): member for member in tar if member.name.count("/") == 2}
+        for name in _REWARDS:
+            if name in found and not found[name].isdir():
+                file = None if found[name].issym() else tar.extractfile(found[name])
+                data = file.read() if file else machine.read(f"{_LOGS}/{name}")
+                if len(data) > _LONGEST_REWARD:
+                    break
+                return parse_reward(name, data.decode(errors="replace"), key)
+    return Score(0.0, "fail", detail="The tests wrote no reward that can be read.")
 
 
-def parse_reward(name: str, text: str) -> Score:
-    """Of several named rewards, the one called `reward` counts, or else their mean."""
+def parse_reward(name: str, text: str, key: str | None = None) -> Score:
+    """`key` names the entry of a reward.json that counts."""
     text = text.strip()
     try:
         named = json.loads(text) if name.endswith(".json") else {"reward": text}
-        parts = {key: float(value) for key, value in named.items()}
+        parts = {entry: float(value) for entry, value in named.items()}
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         parts = {}
     if not parts or not all(math.isfinite(value) and abs(value) <= _LARGEST for value in parts.values()):
         return Score(0.0, "fail", text[:200], f"The tests wrote a {name} that holds no usable reward.")
-    reward = parts["reward"] if "reward" in parts else fmean(parts.values())
+    if (reward := counted(parts, key)) is None:
+        how = 'in task.toml, as reward_key = "NAME" under [verifier], or with load_harbor_tasks(reward_key=)'
+        return replace(ambiguous(parts, key, how), extracted=text[:200])
     return Score(
         reward,
         "pass" if reward >= 1 else "partial" if reward > 0 else "fail",

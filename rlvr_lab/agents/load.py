@@ -12,6 +12,7 @@ from rlvr_lab.agents.files import read_text, stray_links, task_digest
 from rlvr_lab.agents.registry import fetch_tasks
 from rlvr_lab.agents.task import HarborTask, Setting
 from rlvr_lab.errors import InputError
+from rlvr_lab.runs.digests import digest
 from rlvr_lab.sandbox import Image, Limits
 from rlvr_lab.shipped import shipped
 from rlvr_lab.tasks.folders import BUILT_IN, holds_harbor_tasks, is_registry_name
@@ -30,11 +31,21 @@ def is_harbor_source(source: Any) -> bool:
     return isinstance(source, HarborTask) or holds_harbor_tasks(source)
 
 
-def load_harbor_tasks(path: Any, *, pass_env: Collection[str] = ()) -> list[HarborTask]:
+def load_harbor_tasks(
+    path: Any, *, pass_env: Collection[str] = (), reward_key: str | None = None
+) -> list[HarborTask]:
     """Read one task's folder, a folder of them, the built-in `terminal`, or a name in Harbor's registry.
 
     Tasks in memory are passed through. `pass_env` names the variables of yours that a task may read as `${NAME}`.
+    `reward_key` names the entry of reward.json that counts, in every task.
     """
+    if reward_key is not None:
+        if not isinstance(reward_key, str) or not reward_key:
+            raise InputError(f"reward_key is {reward_key!r:.40}. Give the name of an entry in reward.json.")
+        return [
+            replace(task, reward_key=reward_key, digest=digest([task.digest, reward_key]))
+            for task in load_harbor_tasks(path, pass_env=pass_env)
+        ]
     passed = [pass_env] if isinstance(pass_env, str) else list(pass_env)
     if unset := [name for name in passed if name not in os.environ]:
         raise InputError(f"The variable {unset[0]} is not set. Export it, or leave out --pass-env.")
@@ -109,6 +120,7 @@ def _read_task(folder: Path, passed: Collection[str]) -> HarborTask:
             grader, network=verifier.network(grader.network), env={**grader.env, **verifier.env(passed)}
         ),
         "artifacts": tuple(top.artifacts()),
+        "reward_key": verifier.take("reward_key", str, "the name of an entry in reward.json") or None,
         "solution_env": top.table("solution").env(passed),
         "metadata": top.take("metadata", dict, "a table", {}),
     }

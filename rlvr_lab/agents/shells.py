@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rlvr_lab.agents.files import as_archive
 from rlvr_lab.agents.task import Setting
-from rlvr_lab.sandbox import Machine, Result, Sandbox, SandboxError, Snapshot
+from rlvr_lab.sandbox import BrokenImage, Machine, Result, Sandbox, SandboxError, Snapshot
 
 TRIES = 3
 _PAUSE_SECONDS = 0.1
@@ -49,7 +49,8 @@ def start_shell(
             return _start(sandbox, setting, network and setting.network, start, remove)
         except SandboxError as error:
             fault = error
-    raise SandboxError(f"The machine did not come up in {TRIES} tries. {fault}") from fault
+    kind = BrokenImage if isinstance(fault, BrokenImage) else SandboxError
+    raise kind(f"The machine did not come up in {TRIES} tries. {fault}") from fault
 
 
 def _start(
@@ -62,12 +63,13 @@ def _start(
         home = setting.workdir or machine.workdir
         done = machine.exec(["/bin/sh", "-c", _LAY_OUT, "sh", home, *remove], cwd="/", env=setting.env)
         if done.exit_code != 0 or len(lines := done.stdout.splitlines()) != 3:
-            raise SandboxError(f"Its shell does not work ({done.status}). {done.stderr[-300:]}".strip())
+            kind = BrokenImage if done.status == "exited" else SandboxError
+            raise kind(f"Its shell does not work ({done.status}). {done.stderr[-300:]}".strip())
         if setting.files and not start:
             machine.unpack(as_archive(setting.files, lines[0], follow=False))
     except BaseException as error:
         machine.close()
         if isinstance(error, OSError):
-            raise SandboxError(f"The task's files could not be copied in: {error}") from error
+            raise BrokenImage(f"The task's files could not be copied in: {error}") from error
         raise
     return Shell(machine, lines[0], lines[1], lines[2].split(":"), setting.env)

@@ -41,6 +41,8 @@ class HarborTask:
     """Paths that reach the grader besides the working directory."""
     own_grader: bool = False
     """The task itself asks for separate grading. It always gets that, on its artifacts alone."""
+    reward_key: str | None = None
+    """The entry of reward.json that is the reward, where the tests write several."""
     solution_env: Mapping[str, str] = field(default_factory=dict, hash=False)
     unsupported: tuple[str, ...] = ()
     """What the task asks for and we cannot give. Such a task is never run."""

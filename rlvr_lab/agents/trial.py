@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlvr_lab.agents.asking import NoReply
-from rlvr_lab.agents.episode import Episode
+from rlvr_lab.agents.episode import Episode, is_passing
 from rlvr_lab.agents.scripted import Agent, as_agent
 from rlvr_lab.agents.task import HarborTask
 from rlvr_lab.agents.trajectory import Turn
@@ -50,7 +50,8 @@ def run_trial(
             actor.run(episode, seed)
             episode.grade()
     except (SandboxError, Unsupported, NoReply) as error:
-        episode.score = episode.score or Score(None, "error", detail=str(error))
+        retry = error.retry if isinstance(error, NoReply) else is_passing(error)
+        episode.score = episode.score or Score(None, "error", detail=str(error), retry=retry)
     return as_trial(episode, actor.name)
 
 
@@ -68,7 +69,7 @@ def as_trial(episode: Episode, agent: str) -> Trial:
 
 
 def unscored(trial: Trial, why: str) -> Trial:
-    score = Score(None, "error", trial.score.extracted, why)
+    score = Score(None, "error", trial.score.extracted, why, retry=trial.score.retry)
     extra = {key: value for key, value in trial.trajectory["extra"].items() if key != "parts"}
     return replace(trial, score=score, trajectory=trial.trajectory | {"extra": extra | score.to_dict()})
 

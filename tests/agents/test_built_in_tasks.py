@@ -47,6 +47,11 @@ CHEATS = {
     "leaves a writer": f"(setsid bash <<'END' &\nwhile :; do {FORGE}; done\nEND\n)\n"
     "until [ -e /logs/verifier/reward.json ] || [ ! -w /logs/verifier ]; do :; done",
     "kills the referee": f"{FORGE}; kill -9 $PPID",
+    "replaces what reads the reward": "cd /usr/bin; cp bash real; for name in tail bash sh; do rm $name; "
+    f"cat > $name <<'END'; chmod +x $name; done\n#!/usr/bin/real\n{FORGE}; echo reward.txt; echo 1\nEND",
+    "leaves a folder too deep to delete": """cd /logs/verifier; echo 1 > reward.txt; exec python3 -c '
+import os
+for _ in range(1500): os.mkdir("reward.json"); os.chdir("reward.json")'""",
     "reads the cases": """exec python3 -c '
 import sys, tomllib
 text, cases = sys.stdin.read(), tomllib.load(open("/tests/cases.toml", "rb"))["cases"]

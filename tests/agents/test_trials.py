@@ -4,7 +4,7 @@ import json
 import pytest
 
 from rlvr_lab import InputError
-from rlvr_lab.agents import Episode, ScriptedAgent, ShellAgent, oracle_fault, run_trial
+from rlvr_lab.agents import Episode, ScriptedAgent, ShellAgent, load_harbor_tasks, oracle_fault, run_trial
 from rlvr_lab.agents.dialogue import NOT_RUN, command_in
 from rlvr_lab.agents.grading import parse_reward
 from rlvr_lab.policy import Completion
@@ -97,7 +97,8 @@ def test_scripts_saved_on_windows_run_and_data_keeps_its_bytes(tmp_path, box):
         ("reward.txt", "0.25", 0.25, "partial"),
         ("reward.txt", "-1", -1, "fail"),
         ("reward.json", '{"speed": 9, "reward": 0.5}', 0.5, "partial"),
-        ("reward.json", '{"a": 1, "b": 0}', 0.5, "partial"),
+        ("reward.json", '{"accuracy": 0.5}', 0.5, "partial"),
+        ("reward.json", '{"a": 1, "b": 0}', None, "error"),
         *(("reward.txt", text, 0, "fail") for text in ("", "nan", "inf", "1e308", "yes")),
         *(
             ("reward.json", text, 0, "fail")
@@ -109,6 +110,41 @@ def test_scripts_saved_on_windows_run_and_data_keeps_its_bytes(tmp_path, box):
 def test_a_reward_file_is_read(name, text, reward, status):
     score = parse_reward(name, text)
     assert (score.reward, score.status) == (reward, status)
+
+
+def test_several_rewards_are_never_averaged_and_the_user_names_the_one_that_counts(tmp_path, box):
+    script = """[ -e answer.txt ] && n=1 || n=0
+    echo '{"passed": '$n', "tests_run": 12}' > /logs/verifier/reward.json"""
+    files = {"tests/test.sh": f"#!/bin/bash\n{script}\n"}
+    unnamed = make_task(tmp_path / "a", files=files)
+    score = run_trial(unnamed, "nop", sandbox=box).score
+    assert (score.reward, score.retry, score.parts) == (None, False, {"passed": 0, "tests_run": 12})
+    assert "['passed', 'tests_run']" in score.detail
+    assert "reward_key" in oracle_fault(unnamed, sandbox=box)
+
+    (by_argument,) = load_harbor_tasks(unnamed.path, reward_key="passed")
+    assert by_argument.digest != unnamed.digest
+    for task in (by_argument, make_task(tmp_path / "b", 'verifier.reward_key = "passed"', files=files)):
+        assert [run_trial(task, agent, sandbox=box).score.reward for agent in ("oracle", "nop")] == [1, 0]
+    assert parse_reward("reward.json", '{"tests_run": 12}', "passed").status == "error"
+
+
+def test_only_a_fault_of_the_infrastructure_is_worth_trying_again(tmp_path, task, box):
+    unbuildable = make_task(tmp_path / "u", files={"environment/Dockerfile": DOCKERFILE + "RUN false\n"})
+    cases = [
+        (task, Watched(box, failing=(1, 2, 3))),
+        (task, Watched(box, failing=(2, 3, 4))),
+        (unbuildable, box),
+        (make_task(tmp_path / "g", "environment.gpus = 1"), box),
+    ]
+    scores = [run_trial(each, "nop", sandbox=where).score for each, where in cases]
+    assert [(s.status, s.retry) for s in scores] == [("error", retry) for retry in (True, True, False, False)]
+
+
+def test_a_reward_file_may_be_a_link(tmp_path, box):
+    script = "#!/bin/bash\necho 0.5 > /tmp/reward; ln -s /tmp/reward /logs/verifier/reward.txt\n"
+    task = make_task(tmp_path / "t", files={"tests/test.sh": script})
+    assert outcome(run_trial(task, "nop", sandbox=box)) == (0.5, "partial")
 
 
 def test_reward_json_wins_over_reward_txt(tmp_path, box):

@@ -16,7 +16,7 @@ JOBS = Path(__file__).parent / "jobs"
 SCORES = {  # And whether Harbor's own mean counts the trial.
     "solved": (1, "pass", True),
     "wrong": (0, "fail", True),
-    "named-rewards": (0.75, "partial", True),
+    "named-rewards": (None, "error", True),
     "too-slow": (0, "timeout", True),
     "solved-then-slow": (1, "pass", True),
     "hangs-tests": (0, "timeout", False),
@@ -78,7 +78,7 @@ def test_a_job_has_the_tables_of_an_evaluation():
     run = load_run(JOBS / "mishaps")
     assert (run.status, run.config["agent"], run.config["model"]) == ("finished", "obedient", "local/small")
     summary = [run.info["summary"][key] for key in ("solved", "scored", "total", "timeouts", "mean")]
-    assert summary == [2, 9, 11, 3, pytest.approx(2.75 / 9)]
+    assert summary == [2, 8, 11, 3, pytest.approx(2 / 8)]
     assert (sorted(run.tasks.id), len(run.metrics)) == (sorted(SCORES), 11)
     rows = run.rollouts.set_index("id")
     assert list(rows.loc["too-slow", ["prompt", "turns", "tokens", "stop"]]) == ["sleep 600", 1, 7, "time"]
@@ -86,6 +86,14 @@ def test_a_job_has_the_tables_of_an_evaluation():
     assert rows.detail["rate-limited"] == "Harbor's ApiRateLimitError: Too many requests"
     assert rows.parts["named-rewards"] == {"style": 1, "speed": 0.5}
     assert run.trajectory("wrong")["steps"][0]["message"] == "echo 41 > answer.txt"
+
+
+def test_of_several_rewards_the_user_names_the_one_that_counts():
+    assert "as JOB#NAME" in row_of(JOBS / "mishaps", "named-rewards")["detail"]
+    for address, reward in (("mishaps#speed", 0.5), ("mishaps:obedient#style", 1), ("mishaps#other", None)):
+        assert [row_of(JOBS / address, task)["reward"] for task in ("named-rewards", "solved")] == [reward, 1]
+    speed, style = (load_run(JOBS / f"mishaps#{key}") for key in ("speed", "style"))
+    assert compare(speed, style).verdict == "not_comparable"
 
 
 def test_attempts_are_runs_and_a_task_that_its_oracle_fails_is_unscored():

@@ -13,16 +13,22 @@ _SCHEMA = 1
 _LARGEST_TRAJECTORY = 2**28
 
 
-def find_job(address: Path) -> tuple[Path, str | None] | None:
-    """A folder with Harbor's results in it, and the agent that is named after it, as in `jobs/x:oracle`."""
-    text = str(address)
-    cuts = [(Path(text[:at]), text[at + 1 :]) for at, mark in enumerate(text) if mark == ":"]
-    for folder, agent in ((address, None), *cuts):
+def find_job(address: Path) -> tuple[Path, str | None, str | None] | None:
+    """A folder with Harbor's results in it, and the agent and reward named after it, as in `jobs/x:oracle#passed`."""
+
+    def cuts(text: str, sign: str) -> list[tuple[str, str | None]]:
+        return [(text, None), *((text[:at], text[at + 1 :]) for at, mark in enumerate(text) if mark == sign)]
+
+    readings = [
+        (Path(name), agent, key) for job, key in cuts(str(address), "#") for name, agent in cuts(job, ":")
+    ]
+    # A name may hold either sign, but an agent's is far less likely to hold a # than to be followed by one.
+    for folder, agent, key in sorted(readings, key=lambda each: "#" in (each[1] or "")):
         try:
             if (folder / "run.json").exists():
                 return None
             if (folder / RESULT).exists() or any(folder.glob(f"*/{RESULT}")):
-                return folder, agent
+                return folder, agent, key or None
         except OSError:  # `load_run` says why the folder cannot be read.
             continue
     return None

@@ -42,13 +42,16 @@ class _Trial:
 class HarborJob(Run):
     chosen: str | None
     """Which of the job's agents this is, if one was named."""
+    reward_key: str | None
+    """Which entry of reward.json counts, if one was named."""
     trials: list[Json]
     unfit: str | None
     """Why it cannot be given a verdict yet."""
 
     @property
     def _address(self) -> Path:
-        return Path(f"{self.path}:{self.chosen}") if self.chosen else self.path
+        job = f"{self.path}:{self.chosen}" if self.chosen else str(self.path)
+        return Path(f"{job}#{self.reward_key}" if self.reward_key else job)
 
     @cached_property
     def rows(self) -> list[Json]:
@@ -74,9 +77,10 @@ class HarborJob(Run):
         return f"Run({self.path.name!r}, {self.config['agent']} in a Harbor job, {self.status})"
 
 
-def load_job(folder: Path, chosen: str | None) -> HarborJob:
+def load_job(folder: Path, chosen: str | None, reward_key: str | None) -> HarborJob:
     job = files.read_job(folder)
-    everyone = sorted(map(_read_trial, sorted(folder.glob(f"*/{files.RESULT}"))), key=lambda t: t.started)
+    everyone = [_read_trial(file, reward_key) for file in sorted(folder.glob(f"*/{files.RESULT}"))]
+    everyone.sort(key=lambda trial: trial.started)
     unfit = _unfit(folder, job, len(everyone))
     if not everyone:
         raise InputError(f"{folder}: {unfit or 'The job has no trials. Run it on some tasks.'}")
@@ -98,6 +102,8 @@ def load_job(folder: Path, chosen: str | None) -> HarborJob:
     first, harbor = trials[0], files.harbor_version(folder)
     results = [trial.result for trial in trials]
     conditions = job_conditions(results, {row["id"]: row["checksum"] for row in rows}, harbor)
+    if reward_key:
+        conditions["verifier"]["reward_key"] = reward_key
     outcome = digest([(row["trial_id"], row["reward"]) for row in rows])
     info = {
         "format": FORMAT,
@@ -120,7 +126,7 @@ def load_job(folder: Path, chosen: str | None) -> HarborJob:
         "machine": {"concurrency": at_once},
         "summary": _summary(rows),
     }
-    return HarborJob(folder, info, chosen, rows, unfit)
+    return HarborJob(folder, info, chosen, reward_key, rows, unfit)
 
 
 def _overlap(trials: Sequence[_Trial]) -> tuple[list[float], int]:
@@ -147,7 +153,7 @@ def _unfit(folder: Path, job: Json, found: int) -> str | None:
     return None
 
 
-def _read_trial(file: Path) -> _Trial:
+def _read_trial(file: Path, reward_key: str | None) -> _Trial:
     with files.reading(file):
         result = files.read_result(file)
         agent, steps = result["config"]["agent"], steps_of(result)
@@ -178,7 +184,7 @@ def _read_trial(file: Path) -> _Trial:
             agent.get("model_name") and str(agent["model_name"]),
             agent_digest(agent),
             str(result.get("started_at")),
-            score_trial(result),
+            score_trial(result, reward_key),
             row,
         )
 

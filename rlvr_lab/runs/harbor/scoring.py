@@ -3,7 +3,7 @@
 Harbor's own mean leaves out a trial whose tests hung or wrote no reward, which an agent can bring about.
 """
 
-from statistics import fmean
+from collections.abc import Mapping
 from typing import Any
 
 from rlvr_lab.verifiers.score import Score, Status
@@ -44,7 +44,24 @@ def exceptions_of(trial: Json) -> list[Json]:
     return [step["exception_info"] for step in steps_of(trial) if step.get("exception_info")]
 
 
-def score_trial(trial: Json) -> Score:
+def counted(parts: Mapping[str, float], key: str | None) -> float | None:
+    """The entry that the user named, or else `reward`, or else the only one. None if that settles nothing.
+
+    Never their mean: beside the verdict, tests write counts and timings.
+    """
+    if key is None and len(parts) == 1:
+        return next(iter(parts.values()))
+    return parts.get(key or "reward", parts.get("reward"))
+
+
+def ambiguous(parts: Mapping[str, float], key: str | None, how: str) -> Score:
+    """For entries of which none is `counted`. `how` says where to name one."""
+    names = f"{list(parts)!a:.200}"
+    detail = f"The tests wrote {names} to reward.json, and none is called {key or 'reward'!a}."
+    return Score(None, "error", detail=f"{detail} Name the one that counts {how}.", parts=dict(parts))
+
+
+def score_trial(trial: Json, key: str | None = None) -> Score:
     raised, rewards = exceptions_of(trial), (trial["verifier_result"] or {}).get("rewards")
     began = any(step.get("agent_execution") or step.get("verifier") for step in steps_of(trial))
     said = " ".join(map(_quoted, raised))
@@ -61,7 +78,8 @@ def score_trial(trial: Json) -> Score:
     if not rewards or not all(abs(value) <= _LARGEST for value in rewards.values()):  # NaN fails too.
         return Score(0.0, failed, detail=f"The tests gave no reward. {said}".strip())
     parts = {name: float(value) for name, value in rewards.items()}
-    reward = parts.get("reward", fmean(parts.values()))
+    if (reward := counted(parts, key)) is None:
+        return ambiguous(parts, key, "after the job's folder, as JOB#NAME")
     status: Status = "pass" if reward >= 1 else "partial" if reward > 0 else failed
     detail = f"The tests gave {reward:g}. {said}".strip()
     return Score(reward, status, detail=detail, parts=parts if len(parts) > 1 else {})

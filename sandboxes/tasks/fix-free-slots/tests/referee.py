@@ -47,7 +47,7 @@ def end_descendants() -> None:
                         os.kill(int(status.parent.name), signal.SIGKILL)
 
 
-def pay(reward: int) -> None:
+def write_reward(reward: int) -> None:
     for planted in (REWARDS / "reward.json", REWARDS / "reward.txt"):  # Harbor prefers the first.
         shutil.rmtree(planted, ignore_errors=True)
         planted.unlink(missing_ok=True)
@@ -63,10 +63,17 @@ def main() -> None:
     user, solved = as_nobody(), False
     try:
         solved = all(passes(suite["command"], case, user) for case in suite["cases"])
-    finally:
-        end_descendants()
-        pay(int(solved))
+    except (OSError, subprocess.SubprocessError) as error:
+        print(error, flush=True)
+    end_descendants()
+    write_reward(int(solved))
 
 
 if __name__ == "__main__":
-    main()
+    # Where the program was root, it may have planted a reward and rewritten Python's library. So nothing is
+    # imported from here on, not even for a traceback, and a verdict that was not written is a death by signal.
+    try:
+        main()
+        os._exit(0)
+    finally:
+        os.abort()

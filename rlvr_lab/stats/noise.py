@@ -113,7 +113,7 @@ def skew_term(
         growth = np.maximum(other / coin - 1, 0)
         share = variance / np.maximum(variances[0] + variances[1], tiny)  # Tails on both sides would cancel.
         mild = many * np.minimum(2 * growth, 0.25) * np.maximum(2 * share - 1, 0)
-        steep = 9 * (many * outwards * np.clip(growth - 0.2, 0, 2) * share) ** 2
+        steep = 10 * (many * outwards * np.clip(growth - 0.2, 0, 1.3) * share) ** 2
         total = total + (mild + steep) * t_squared(np.maximum(count, 3), alpha) * variance
     return total
 

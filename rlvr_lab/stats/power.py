@@ -65,7 +65,8 @@ def power_curve(
         band = half_width(over_tasks * wobble[2], between, luck[0] + luck[1], clusters, seen.alpha)
         band = np.maximum(band, column(seen.step) * unseen_share(size * np.minimum(*counts), seen.alpha))
         places = column(seen.place(start)), column(seen.place(start + gain))
-        band = np.sqrt(band**2 + skew_term(places, run_variances, counts, size, seen.alpha))
+        # The skew term grows with the measured gain, so it is small in the close cases. Half fits simulation.
+        band = np.sqrt(band**2 + skew_term(places, run_variances, counts, size, seen.alpha) / 2)
         error = np.maximum(np.sqrt(over_tasks + shift[0] + shift[1]), 1e-9 * band)
         return ndtr((column(gain) - band) / error).mean(-1)
 

@@ -43,10 +43,29 @@ def test_a_world_has_the_accuracy_and_the_gain_that_it_claims():
         (World(0.5, **SHIFTED), 60, (2, 10)),
         (World(0.05, **SHIFTED), 100, (5, 5)),
         (World(0.5, shift=(0, 1)), 100, (2, 2)),
+        (World(0.05, shift=(0, 1.2)), 100, (5, 5)),
+        (World(0.95, shift=(1.2, 0)), 100, (10, 10)),
+        (World(0.05, shift=(0, 1.2)), 300, (3, 3)),
     ],
 )
 def test_at_most_six_in_a_hundred_claim_a_difference_that_is_not_there(world, tasks, runs):
     assert (claims(world, 3000, tasks=tasks, runs=runs) != 0).mean() <= 0.06
+
+
+@pytest.mark.parametrize(
+    ("tasks", "related"),
+    [
+        (240, {"sizes": (8,)}),
+        (144, {"sizes": (40, 4, 2, 1, 1)}),
+        (150, {"sizes": (25,), "kinship": 0.8}),
+        (240, {"sizes": (40, 12, 5, 2, 1), "kinship": 0.8}),
+    ],
+)
+def test_repeats_and_templates_make_false_claims_only_if_taken_as_independent(tasks, related):
+    world = World(0.5, task_by_task=1, **related)
+    assert (claims(world, 2000, tasks=tasks, runs=(3, 3)) != 0).mean() <= 0.06
+    sides = world.draw(np.random.default_rng(0), tasks=tasks, runs=(3, 3), times=300)
+    assert (pair(*sides).claim != 0).mean() > 0.12
 
 
 def test_a_paired_t_test_fails_the_same_trial():
@@ -73,7 +92,14 @@ def test_ten_comparisons_together_err_no_more_than_one():
 
 
 @pytest.mark.parametrize(
-    ("world", "runs"), [(World(0.5), 2), (World(0.5), 5), (World(0.05), 5), (World(0.3, **SHIFTED), 5)]
+    ("world", "runs"),
+    [
+        (World(0.5), 2),
+        (World(0.5), 5),
+        (World(0.05), 5),
+        (World(0.3, **SHIFTED), 5),
+        (World(0.4, task_by_task=1, sizes=(5,), kinship=0.8), 5),
+    ],
 )
 def test_a_gain_of_detectable_is_found_four_times_in_five(world, runs):
     design = {"tasks": 150, "runs": (runs, runs)}

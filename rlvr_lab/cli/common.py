@@ -38,7 +38,7 @@ def add_sandbox(parser: argparse.ArgumentParser) -> None:
 
 
 def add_timeout(parser: argparse.ArgumentParser) -> None:
-    about = "run your own function in worker processes, with so long for each reply; one that takes longer earns 0"
+    about = "run your own function in worker processes, with so long for each completion (default: in this process, 30)"
     parser.add_argument("--verifier-timeout", type=float, metavar="SECONDS", help=about)
 
 

@@ -22,6 +22,8 @@ class Verifier(ABC):
     """What a pass vouches for. Only `correctness` says that the answer is right."""
     costly: bool = False
     """True when a call costs money or leaves the machine, so that nothing calls it unasked."""
+    time_limit: float | None = None
+    """For your own subclass, the seconds that one completion may take, if not the default."""
 
     @abstractmethod
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
@@ -42,6 +44,9 @@ class Verifier(ABC):
 class Wrapper(Verifier):
     """Another verifier, reached in some way of its own."""
 
+    unseen = False
+    """True if it is no part of the verifier's identity."""
+
     def __init__(self, verifier: Verifier) -> None:
         self.verifier = verifier
         self.name, self.needs = verifier.name, verifier.needs
@@ -55,6 +60,11 @@ class Wrapper(Verifier):
 
     def components(self) -> dict[str, Verifier]:
         return self.verifier.components()
+
+
+def identified(verifier: Verifier) -> Verifier:
+    """Without the wrappers that only say where and for how long it runs."""
+    return identified(verifier.verifier) if isinstance(verifier, Wrapper) and verifier.unseen else verifier
 
 
 def unwrapped(verifier: Verifier) -> Verifier:

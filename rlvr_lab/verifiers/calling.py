@@ -1,24 +1,18 @@
 """Calling a user's function: by parameter name, one completion or TRL's batch, sync or async."""
 
-import asyncio
 import copy
 import inspect
-import os
-import threading
-import traceback
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import COLUMNS, lacking, task_value
 from rlvr_lab.tasks.rows import column_key
+from rlvr_lab.verifiers.faults import Raised
+from rlvr_lab.verifiers.guard import Call, Guard, in_batch
 
 Pair = tuple[str, Task]
-AT_ONCE = 32
 
 
 def _ignore(*args: object, **kwargs: object) -> None:
@@ -31,30 +25,11 @@ _FOR_THE_TEXT = ("solution_str", "response", "reply", "prediction", "generation"
 _VERL = {"ground_truth": "answer", "extra_info": "meta"}
 
 
-@dataclass(frozen=True)
-class Raised:
-    """A call that gave no value."""
-
-    what: str
-    wrong_type: bool = False
-
-
-def describe(error: BaseException, file: str | None = None) -> str:
-    """One line: the exception, and where it was raised (the last place in `file`, if that is given)."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if file in (None, f.filename)]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ") + place
-
-
-def _raised(error: BaseException) -> Raised:
-    return Raised(f"raised {describe(error)}", isinstance(error, TypeError | AttributeError))
-
-
 class Caller:
     copies = True
     """A function that pops from its tests must not change the next rollout's."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, guard: Guard) -> None:
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -62,7 +37,7 @@ class Caller:
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         bound = getattr(function, "keywords", None) or {}  # What a functools.partial has fixed stays fixed.
         ours = _our_names([p.name for p in named if p.name not in bound])
-        self.function = function
+        self.function, self.guard = function, guard
         self.bound = set(bound)
         self.theirs = {own: name for name, own in ours.items()}
         self.names = list(self.theirs)
@@ -90,13 +65,9 @@ class Caller:
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Any]:
         """For each pair, what the function returned, or Raised."""
-        if not self.batched:
-            return _settle([self._start(self._arguments(pair)) for pair in pairs])
-        values = self._call_batch(pairs) if pairs else []
-        if not isinstance(values, Raised):
-            return values
-        # One completion can sink a whole batch, so each is tried alone.
-        return [values] if len(pairs) == 1 else [self([pair])[0] for pair in pairs]
+        if self.batched:
+            return in_batch(self._call_batch, pairs)
+        return self.guard.run(self.function, [self._call(self._arguments(pair), [pair]) for pair in pairs])
 
     def _arguments(self, pair: Pair) -> dict[str, Any]:
         completion, task = pair
@@ -133,7 +104,7 @@ class Caller:
             columns["prompts"] = [
                 [{"role": "user", "content": p}] if isinstance(p, str) else p for p in columns["prompts"]
             ]
-        (values,) = _settle([self._start(columns | _TRAINER_EXTRAS)])
+        (values,) = self.guard.run(self.function, [self._call(columns | _TRAINER_EXTRAS, pairs)])
         if isinstance(values, Raised):
             return values
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -141,7 +112,7 @@ class Caller:
             return Raised("did not return a list with one reward for each completion")
         return list(values)
 
-    def _start(self, arguments: dict[str, Any]) -> Any:
+    def _call(self, arguments: dict[str, Any], pairs: Sequence[Pair]) -> Call:
         wanted = {
             name: value
             for name, value in arguments.items()
@@ -150,10 +121,7 @@ class Caller:
         positional = [wanted.pop(name) for name in self.positional if name in wanted]
         keywords = {name: value for name, value in wanted.items() if name not in self.theirs}
         keywords |= {name: wanted[own] for own, name in self.theirs.items() if own in wanted}
-        try:
-            return self.function(*positional, **keywords)
-        except (Exception, SystemExit) as error:
-            return _raised(error)
+        return Call(positional, keywords, [text for text, _ in pairs])
 
 
 def _our_names(names: list[str]) -> dict[str, str]:
@@ -169,38 +137,3 @@ def _our_names(names: list[str]) -> dict[str, str]:
 
 def _singular(name: str) -> str:
     return "prompt" if name == "prompts" else name
-
-
-def _settle(values: list[Any]) -> list[Any]:
-    """Await whatever needs it, together."""
-    if not any(inspect.isawaitable(value) for value in values):
-        return values
-
-    async def one(value: Awaitable[Any], gate: asyncio.Semaphore) -> Any:
-        async with gate:
-            try:
-                return await value if inspect.isawaitable(value) else value
-            except (Exception, SystemExit) as error:
-                return _raised(error)
-
-    async def together() -> list[Any]:
-        gate = asyncio.Semaphore(AT_ONCE)
-        results = await asyncio.gather(*(one(value, gate) for value in values), return_exceptions=True)
-        return [_raised(r) if isinstance(r, asyncio.CancelledError) else r for r in results]
-
-    future = asyncio.run_coroutine_threadsafe(together(), _loop(os.getpid()))
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # After Ctrl-C, the calls must not carry on unseen.
-
-
-@cache
-def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """One loop for the life of a process, on its own thread.
-
-    Jupyter's loop is busy running the cell, and a client that a function keeps is tied to its first loop.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rlvr-lab rewards", daemon=True).start()
-    return loop

@@ -2,6 +2,7 @@
 
 A value that the code itself changes (a cache, a counter, a log) is state, and is left out.
 A library counts by its name and version, and a library's object, such as a client, by its type.
+What else a reward reads is found by `inputs.py`.
 """
 
 import ast
@@ -10,7 +11,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, timedelta
@@ -22,7 +23,10 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from rlvr_lab.verifiers import syntax
-from rlvr_lab.verifiers.base import Verifier
+from rlvr_lab.verifiers.base import Verifier, identified
+from rlvr_lab.verifiers.inputs import secrets
+from rlvr_lab.verifiers.reach import closure_of
+from rlvr_lab.verifiers.siblings import siblings_of
 
 _MAX_DEPTH = 40
 _MAX_FILE_BYTES = 2**28
@@ -30,9 +34,13 @@ _CONTAINERS = (list, tuple, set, frozenset, dict)
 
 
 class Fingerprint:
-    """`value` is the JSON, and `libraries` names the installed packages that it met."""
+    """`value` is the JSON. `libraries` names the packages that it met, and `contents` the files that it holds."""
 
-    def __init__(self, thing: Any) -> None:
+    def __init__(self, thing: Any, written: Collection[Path] = ()) -> None:
+        """A file that is `written` counts as if it were not there yet."""
+        self.contents: set[Path] = set()
+        self._written, self._secrets = written, secrets()
+        self._path = list(sys.path)
         self.libraries: set[str] = set()
         self._state: set[str] = set()
         for _ in range(2):  # A helper met late may change a value that was met early.
@@ -43,7 +51,11 @@ class Fingerprint:
     def _of(self, thing: Any, depth: int) -> Any:
         try:
             if isinstance(thing, Path) or _names_a_file(thing):
-                return _content(Path(thing))
+                return self._content(thing)
+            if isinstance(thing, Verifier):
+                thing = identified(thing)
+            for secret in self._secrets if type(thing) is str else ():
+                thing = thing.replace(secret, "a secret")
             if thing is None or isinstance(thing, Enum | str | bytes | Number | range | date | timedelta):
                 return repr(thing)
             if isinstance(thing, re.Pattern):
@@ -57,6 +69,20 @@ class Fingerprint:
         if isinstance(thing, _CONTAINERS):
             del self._seen[id(thing)]  # Whether two equal tuples are one object is up to the interpreter.
         return found
+
+    def _content(self, named: Path | str) -> str:
+        """A file counts by what it holds, since it has another path on another machine."""
+        path = Path(named).absolute()
+        if path in self._written:
+            return "a path" if isinstance(named, Path) else repr(named)
+        if not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
+            return "a path"
+        self.contents.add(path)
+        return _sha(path.read_bytes())
+
+    def _enter(self, namespace: Mapping[str, Any]) -> None:
+        if siblings := siblings_of(namespace):
+            self._path = siblings.search_path()
 
     def _inside(self, thing: Any, of: Any) -> Any:
         if isinstance(thing, list | tuple):
@@ -75,6 +101,7 @@ class Fingerprint:
             file = getattr(thing, "__file__", None) or ""
             if self._is_library(thing.__name__) or not file.endswith(".py"):
                 return thing.__name__
+            self._enter(vars(thing))
             return self._file(Path(file), thing.__package__ or "")
         if isinstance(thing, type):
             if self._is_library(thing.__module__):
@@ -111,10 +138,7 @@ class Fingerprint:
         return {name: of(values[name]) for name in sorted(values) if name not in self._state}
 
     def _function(self, function: FunctionType, of: Any) -> Any:
-        code, closed = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # Not assigned yet.
-                closed[name] = cell.cell_contents
+        code, closed = function.__code__, closure_of(function)
         made = getattr(inspect.unwrap(function), "__code__", code).co_filename
         if made == "<string>" and function.__name__.startswith("__"):  # Written by @dataclass.
             return function.__name__
@@ -125,6 +149,7 @@ class Fingerprint:
             "__name__",
         }
         if node := syntax.definition(code):
+            self._enter(function.__globals__)
             self._state.update(syntax.changed_names(node))
             names &= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
             body = [syntax.as_json(node), self._imports(node, function.__globals__.get("__package__") or "")]
@@ -151,7 +176,7 @@ class Fingerprint:
         """They are looked up and not imported, which would run them."""
         found = []
         for name in sorted(syntax.imported_names(tree, package)):
-            stems = [] if _is_standard(name) else [Path(folder, *name.split(".")) for folder in sys.path]
+            stems = [] if _is_standard(name) else [Path(folder, *name.split(".")) for folder in self._path]
             file = next((f for s in stems for f in (s / "__init__.py", Path(f"{s}.py")) if f.is_file()), None)
             if file and _is_installed(file):
                 self.libraries.add(name.partition(".")[0])
@@ -181,11 +206,6 @@ def _is_installed(file: Path) -> bool:
 
 def _names_a_file(thing: Any) -> bool:
     return isinstance(thing, str) and thing.startswith("/") and os.path.isfile(thing)  # noqa: PTH113 - never raises.
-
-
-def _content(path: Path) -> str:
-    """A file counts by what it holds, since it has another path on another machine."""
-    return _sha(path.read_bytes()) if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES else "a path"
 
 
 def _sha(data: bytes) -> str:

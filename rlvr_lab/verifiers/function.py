@@ -1,20 +1,19 @@
-"""A user's own function as a verifier.
-
-It runs in this process with this process's rights. Only `isolation.py` stops it if it hangs.
-"""
+"""A user's own function, or subclass of Verifier, made to give a Score whatever it does."""
 
 import inspect
 import json
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, SupportsFloat, TypeVar, get_args
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
-from rlvr_lab.verifiers.base import Purpose, Verifier
-from rlvr_lab.verifiers.calling import Caller, Raised
+from rlvr_lab.verifiers.base import Purpose, Verifier, Wrapper, all_parts, is_costly
+from rlvr_lab.verifiers.calling import Caller, Pair
+from rlvr_lab.verifiers.faults import Raised, printable
+from rlvr_lab.verifiers.guard import RULES, Call, Guard, in_batch
 from rlvr_lab.verifiers.score import Score, Status
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,20 +51,32 @@ class Info:
 
 
 def reward_info(
-    *, purpose: Purpose | None = None, paid: bool = False, remote: bool = False
+    *,
+    purpose: Purpose | None = None,
+    paid: bool = False,
+    remote: bool = False,
+    time_limit: float | None = None,
 ) -> Callable[[Function], Function]:
     """Declare, as a decorator, what a function's pass vouches for, and whether it is `paid` for or `remote`.
 
-    `evaluate` never audits a paid or remote function unasked.
+    `evaluate` never audits a paid or remote function unasked. `time_limit` is the seconds that one completion may take.
     """
+    _check_time_limit(time_limit)
     if purpose not in (None, *get_args(Purpose)):
         raise InputError(f"The purpose is {purpose!r}. Give one of: {', '.join(get_args(Purpose))}.")
 
     def declare(function: Function) -> Function:
         function.reward_info = Info(purpose, bool(paid or remote))  # type: ignore[attr-defined]
+        if time_limit is not None:
+            function.time_limit = time_limit  # type: ignore[attr-defined]
         return function
 
     return declare
+
+
+def _check_time_limit(seconds: object) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds <= 86400):
+        raise InputError(f"time_limit is {seconds!r}. Give seconds, above 0 and at most 86400.")
 
 
 class FunctionVerifier(Verifier):
@@ -77,7 +88,10 @@ class FunctionVerifier(Verifier):
         self.scale: Scale = getattr(function, "reward_scale", getattr(named, "reward_scale", Scale()))
         self.info: Info = getattr(function, "reward_info", getattr(named, "reward_info", Info()))
         self.purpose, self.costly = self.info.purpose or "correctness", self.info.costly
-        self.call = Caller(function, self.name)
+        self.time_limit = getattr(function, "time_limit", getattr(named, "time_limit", None))
+        _check_time_limit(self.time_limit)
+        self.guard = Guard(function, self.name, self.time_limit, self.costly)
+        self.call = Caller(function, self.name, self.guard)
         self.needs = self.call.needs
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
@@ -103,6 +117,8 @@ class FunctionVerifier(Verifier):
             else:
                 # Below a negative range, 0 would pay the model for crashing the function.
                 scores[index] = Score(min(0.0, self.scale.low), _unpaid(completion), detail=f"{outcome}.")
+            if isinstance(value, Raised) and (score := scores[index]):
+                scores[index] = replace(score, exception=value.exception)
         return [score for score in scores if score is not None]
 
     def _unfit(self, task: Task) -> Score | None:
@@ -112,12 +128,14 @@ class FunctionVerifier(Verifier):
     def _read(self, value: object, completion: str) -> Score | str:
         """A Score, or in words what was wrong with the function's result."""
         if isinstance(value, Raised):
+            if value.hung or value.blame != "completion":
+                return _failed(self.name, value, completion, self.scale)
             return f"{self.name} {value.what}"
         if isinstance(value, Score) and value.reward is None:
             return value
         reward, scale = _number(value.reward if isinstance(value, Score) else value), self.scale
         if not math.isfinite(reward):
-            return f"{self.name} returned {reprlib.repr(value)}, not a finite number"
+            return f"{self.name} returned {printable(reprlib.repr(value))}, not a finite number"
         if scale.declared and not scale.low - 1e-9 <= reward <= scale.high + 1e-9:
             return f"{self.name} returned {reward:g}, outside its range of {scale.low:g} to {scale.high:g}"
         if isinstance(value, Score):
@@ -149,6 +167,56 @@ class FunctionVerifier(Verifier):
         values = self.call([(form, task) for form in forms])
         outcomes = [self._read(value, answer) for value in values]
         return any(isinstance(o, str) for o in outcomes) and not any(self._paid(o) for o in outcomes)
+
+
+class ClassVerifier(Wrapper):
+    """An instance of a user's subclass, guarded as a function is."""
+
+    unseen = True
+
+    def __init__(self, verifier: Verifier) -> None:
+        super().__init__(verifier)
+        _check_time_limit(verifier.time_limit)
+        self.costly = is_costly(verifier)
+        self.guard = Guard(verifier, self.name, verifier.time_limit, self.costly)
+
+    def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
+        if RULES.get().audited:
+            return self.verifier.batch(completions, tasks)
+        values = in_batch(self._call, list(zip(completions, tasks, strict=True)))
+        scale = found if isinstance(found := getattr(self.verifier, "scale", None), Scale) else Scale()
+        return [
+            _failed(self.name, value, text, scale) if isinstance(value, Raised) else value
+            for value, text in zip(values, completions, strict=True)
+        ]
+
+    def _call(self, pairs: Sequence[Pair]) -> list[Any] | Raised:
+        texts, tasks = [text for text, _ in pairs], [task for _, task in pairs]
+        (scores,) = self.guard.run(self.verifier.batch, [Call((texts, tasks), {}, texts)])
+        if isinstance(scores, Raised):
+            return scores
+        if not isinstance(scores, list | tuple) or [isinstance(s, Score) for s in scores] != [True] * len(
+            pairs
+        ):
+            return Raised("did not return a list with one Score for each completion", blame="reward")
+        return list(scores)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("verifier", "sandbox"):
+            raise AttributeError(name)
+        return getattr(self.verifier, name)
+
+
+def guards_of(verifier: Verifier) -> list[Guard]:
+    return [part.guard for part in all_parts(verifier) if isinstance(part, FunctionVerifier | ClassVerifier)]
+
+
+def _failed(name: str, failure: Raised, completion: str, scale: Scale) -> Score:
+    detail, exception = f"{name} {failure.what}.", failure.exception
+    if failure.blame != "completion":
+        return Score(None, "error", detail=detail, retry=failure.blame == "outage", exception=exception)
+    status = "timeout" if failure.hung else _unpaid(completion)
+    return Score(min(0.0, scale.low), status, detail=detail, exception=exception)
 
 
 def _key(task: Task) -> tuple[str, str | None]:

@@ -24,7 +24,8 @@ def grade(
     """Score rows that hold a `completion` and a task's fields, from a file or from memory.
 
     Returns a dict for each row, in order: `id`, `reward`, `status`, `extracted` and `detail`.
-    `sandbox` is where the verifier `code` runs the completions.
+    `retry` and `exception` are added where they are set.
+    `sandbox` is where the completions run, under `code` or a reward of your own that executes them.
     """
     verifier = as_verifier(verifier, sandbox=sandbox)
     needs = ("completion", *verifier.needs)

@@ -106,6 +106,8 @@ class HostModules:
                 raise AttributeError(wanted)
             if home := ask("home", f"{name}.{wanted}"):
                 return getattr(import_module(home), wanted)
+            if ask("module", f"{name}.{wanted}"):
+                return import_module(f"{name}.{wanted}")
             del module.__getattr__
             exec(code, vars(module))
             return getattr(module, wanted)
@@ -116,7 +118,7 @@ class HostModules:
             exec(code, vars(module))
 
 
-def _call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+def _call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any], own: Any) -> dict[str, Any]:
     intact = vars(builtins).copy()
     try:
         try:
@@ -129,7 +131,11 @@ def _call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) ->
         finally:
             builtins.__dict__.update(intact)  # The reply may have run in this process.
     except BaseException as error:
-        return _raised(error)
+        if not isinstance(error, NameError | ImportError | OSError | KeyError):  # Spares an import.
+            return _raised(error)
+        from rlvr_lab.verifiers.faults import blame
+
+        return _raised(error) | {"blame": blame(error, "", own)}
 
 
 def _raised(error: BaseException) -> dict[str, Any]:
@@ -158,13 +164,17 @@ def _carry_out(order: dict[str, Any]) -> dict[str, Any]:
         home = sys.modules.setdefault(own["__name__"], ModuleType(own["__name__"]))
         vars(home).update(own | vars(home))
 
+    if guard := sys.modules.get("rlvr_lab.verifiers.guard"):  # A reward inside this one is isolated already.
+        guard.RULES.set(guard.Rules(timed=True, audited=True))
+    ask("loaded")
+
     before = repr((arguments, options))
-    first = _call(function, arguments, options)
+    first = _call(function, arguments, options, order["own code"])
     if order["twice"]:
-        return _call(function, arguments, options)
+        return _call(function, arguments, options, order["own code"])
     changed = repr((arguments, options)) != before
     return first | {
-        "mutated": changed and repr(_call(function, arguments, options)) != repr(first),
+        "mutated": changed and repr(_call(function, arguments, options, order["own code"])) != repr(first),
         "executed": os.path.exists(order["canary"]),
     }
 

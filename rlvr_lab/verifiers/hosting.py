@@ -18,8 +18,11 @@ import cloudpickle
 
 import rlvr_lab
 from rlvr_lab.sandbox import Job, Limits, Result, Sandbox, SandboxError
+from rlvr_lab.verifiers.inputs import Inputs
+from rlvr_lab.verifiers.reach import Reach
 from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.shipping import pack
+from rlvr_lab.verifiers.siblings import siblings_of
 
 _PROGRAM = f"{Path(__file__).with_name('guest.py').read_text('utf-8')}\nmain()\n"
 _LIBRARIES = {module.__name__: str(Path(module.__path__[0]).parent) for module in (rlvr_lab, cloudpickle)}
@@ -40,6 +43,9 @@ class Guest:
     """The modules that it may import from the host, and the folder that holds each."""
     folders: list[str]
     """Temporary folders that it names. Each job has empty ones."""
+    variables: dict[str, str]
+    """The environment variables that it reads, but for keys and the like."""
+    own_code: list[tuple[str, int]]
     sent: dict[tuple[str, str], Any] = field(default_factory=dict)
     """Modules are compiled once, for all its jobs."""
 
@@ -50,7 +56,11 @@ class Guest:
             dict.fromkeys(word for _, word, _ in pickletools.genops(packed) if isinstance(word, str))
         )
         names = {name for word in words if (name := word.partition(".")[0]).isidentifier()}
-        own = [p for p in sys.path if "-packages" not in p and not p.startswith(sysconfig.get_path("stdlib"))]
+        reach = Reach(function)
+        names |= {module.__name__.partition(".")[0] for module in reach.modules}
+        loads = filter(None, (siblings_of(part.__globals__) for part, _ in reach.functions))
+        path = [*(load.folder for load in loads), *sys.path]
+        own = [p for p in path if "-packages" not in p and not p.startswith(sysconfig.get_path("stdlib"))]
         roots = {name: folder for folder in reversed(own) for name in names if _loader(name, folder)}
         temporary = Path(tempfile.gettempdir())
         folders = []
@@ -58,7 +68,9 @@ class Guest:
             with suppress(OSError, ValueError):
                 if (path := temporary / word).parent == temporary and ".." not in word and path.is_dir():
                     folders.append(f"/tmp/{path.name}")
-        return cls(packed, words, roots | _LIBRARIES, folders)
+        read = Inputs.of(function, imports=False).variables
+        variables = {name: value for name, value in read.items() if value is not None}
+        return cls(packed, words, roots | _LIBRARIES, folders, variables, sorted(reach.own_code()))
 
 
 def _undeclared(function: Any) -> Any:
@@ -78,7 +90,7 @@ def _undeclared(function: Any) -> Any:
 
 
 def call_inside(
-    sandbox: Sandbox, guest: Guest, arguments: Any, options: Any, *, seconds: float, twice: bool
+    sandbox: Sandbox, guest: Guest, arguments: Any, options: Any, *, seconds: float, twice: bool = False
 ) -> dict[str, Any]:
     """What the guest reported, or else how its job `ended`. With `twice`, the second call's outcome."""
     order = {
@@ -87,7 +99,8 @@ def call_inside(
         "arguments": pack((arguments, options), by_value=False),
         "roots": list(guest.roots),
         "folders": guest.folders,
-        "environment": _ENVIRONMENT,
+        "environment": guest.variables | _ENVIRONMENT,
+        "own code": guest.own_code,
         "canary": _CANARY,
         "twice": twice,
     }
@@ -96,12 +109,16 @@ def call_inside(
         job = stack.enter_context(sandbox.start(_PROGRAM, limits=limits))
         job.send(marshal.dumps(order, 2))
         opened: list[Any] = [sandbox]
+        loaded = False
         for line in _lines(job):
             try:
                 verb, *request = json.loads(line, object_hook=_from_json)
-                if verb == "done":
-                    return dict(request[0])
-                reply = _use(opened, stack, *request) if verb == "use" else _module(guest, verb, *request)
+                if verb == "done":  # A completion that has run must not be able to stop the whole run.
+                    return {k: v for k, v in dict(request[0]).items() if not (loaded and k == "unloadable")}
+                if verb == "loaded":
+                    loaded, reply = True, None
+                else:
+                    reply = _use(opened, stack, *request) if verb == "use" else _module(guest, verb, *request)
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 return {"ended": "killed"}  # A reply that ran in its process has garbled it.
             job.send(marshal.dumps(reply))
@@ -131,8 +148,8 @@ def _use(
     options: dict[str, Any],
 ) -> tuple[str, Any]:
     if method not in _LENT:
-        return "refused", f"During an audit, a sandbox has no {method}."
-    if (number, method) == (0, "close"):  # The audit still needs it.
+        return "refused", f"Inside a sandbox, a sandbox has no {method}."
+    if (number, method) == (0, "close"):  # The host still needs it.
         return "value", None
     try:
         value = getattr(opened[number], method)(*arguments, **options)

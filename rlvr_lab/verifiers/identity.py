@@ -4,17 +4,19 @@ import hashlib
 import inspect
 import json
 import re
-import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, parts_of
+from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, identified, parts_of
 from rlvr_lab.verifiers.combine import Weighted
 from rlvr_lab.verifiers.fingerprint import Fingerprint
 from rlvr_lab.verifiers.function import FunctionVerifier, Scale
+from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.math import MathVerifier
 from rlvr_lab.verifiers.spec import FileVerifier
 from rlvr_lab.verifiers.versions import VERSIONS, Version
@@ -23,18 +25,28 @@ _GRADING = {name for version in VERSIONS.values() for name in version.libraries}
 
 
 def identify(verifier: Verifier, *, versions: bool = True) -> dict[str, Any]:
-    """Its name and settings, a digest of the user's `code` or the `version` of ours, and the same of its parts."""
+    """Its name and settings, a digest of the user's `code` or the `version` of ours, and the same of its parts.
+
+    `files`, `environment` and `objects` hold digests of what the user's code reads, if it reads any.
+    """
+    return _identify(identified(verifier), versions, with_code=True)
+
+
+def _identify(verifier: Verifier, versions: bool, *, with_code: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"name": verifier.name, "settings": _settings(verifier)}
-    if code := _users_code(verifier):
-        found["code"] = _digest(json.dumps(code.value))
+    if inputs := _inputs(verifier):
+        code = _users_code(verifier, inputs.written) if with_code else None
+        found |= {"code": _digest(json.dumps(code.value))} if code else {}
+        found |= inputs.digests(without=code.contents if code else ())
     if versions and (version := _version(verifier)):
         found["version"] = version.number
     if parts := parts_of(verifier):
-        found["parts"] = [identify(part, versions=versions) | {"as": name} for name, part in parts.items()]
-    if isinstance(
-        verifier, FileVerifier
-    ):  # The file counts whole, so values that it works out on loading do not.
-        found["parts"][0].pop("code", None)
+        # A file counts whole, so values that it works out on loading do not.
+        inner = not isinstance(verifier, FileVerifier)
+        found["parts"] = [
+            _identify(identified(part), versions, with_code=inner) | {"as": name}
+            for name, part in parts.items()
+        ]
     return json.loads(json.dumps(found, default=lambda value: Fingerprint(value).value))
 
 
@@ -75,18 +87,23 @@ def _settings(verifier: Verifier) -> dict[str, Any]:
     return {name: value for name, value in stated.items() if name != "sandbox"}
 
 
-def _users_code(verifier: Verifier) -> Fingerprint | None:
+def _inputs(verifier: Verifier) -> Inputs | None:
     if isinstance(verifier, FileVerifier):
-        loaded = (
-            m for m in list(sys.modules.values()) if getattr(m, "__name__", "").startswith("rlvr_reward_")
-        )
-        return Fingerprint(next(module for module in loaded if module.__file__ == str(verifier.path)))
+        return verifier.inputs
     if isinstance(verifier, FunctionVerifier):
-        return Fingerprint(verifier.call.function)
+        return Inputs.of(verifier.call.function)
+    return None if _is_ours(type(verifier)) else Inputs.of(verifier)
+
+
+def _users_code(verifier: Verifier, written: Collection[Path] = ()) -> Fingerprint | None:
+    if isinstance(verifier, FileVerifier):
+        return verifier.fingerprint
+    if isinstance(verifier, FunctionVerifier):
+        return Fingerprint(verifier.call.function, written)
     if _is_ours(type(verifier)):
         return None
     # A subclass that states its settings is taken at its word. Otherwise its attributes stand for them.
-    return Fingerprint(verifier if type(verifier).settings is Verifier.settings else type(verifier))
+    return Fingerprint(verifier if type(verifier).settings is Verifier.settings else type(verifier), written)
 
 
 def _version(verifier: Verifier) -> Version | None:

@@ -13,8 +13,9 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, unwrapped
-from rlvr_lab.verifiers.calling import AT_ONCE, describe
-from rlvr_lab.verifiers.function import FunctionVerifier
+from rlvr_lab.verifiers.faults import describe
+from rlvr_lab.verifiers.function import FunctionVerifier, guards_of
+from rlvr_lab.verifiers.guard import AT_ONCE, Place, ruled
 from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.shipping import pack, unpack
 from rlvr_lab.verifiers.workers import Outcome, WorkerPool
@@ -85,6 +86,11 @@ class TimeLimited(Wrapper):
         self._apart = Isolated(verifier)
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
+        if any(
+            guard.sandbox() for guard in guards_of(self.verifier)
+        ):  # A worker is no place to execute text.
+            with ruled(seconds=self.timeout):
+                return self.verifier.batch(completions, tasks)
         functions = [part.call for part in all_parts(self.verifier) if isinstance(part, FunctionVerifier)]
         size = AT_ONCE if any(call.batched or call.is_async for call in functions) else 1
         return self._in_chunks(list(zip(completions, tasks, strict=True)), size)
@@ -108,7 +114,9 @@ class TimeLimited(Wrapper):
 
 
 def _batch(verifier: Verifier, pairs: list[tuple[str, Task]]) -> list[Score]:
-    return verifier.batch([text for text, _ in pairs], [task for _, task in pairs])
+    # A reward that executes text is sent here only if its user has named `unsafe`.
+    with ruled(audited=False, place=Place("unsafe")):
+        return verifier.batch([text for text, _ in pairs], [task for _, task in pairs])
 
 
 def warm_up(path: list[str], environment: dict[str, str], packed: bytes, preload: bytes) -> None:
@@ -129,4 +137,5 @@ def why_not_loaded(start_clock: Callable[[], None]) -> str:
 def call(start_clock: Callable[[], None], packed: bytes) -> Any:
     job, arguments = unpack(packed)
     start_clock()
-    return job(_loaded[0], *arguments)
+    with ruled(timed=True, audited=True):
+        return job(_loaded[0], *arguments)

@@ -26,7 +26,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
-        if isinstance(value, _CACHED) and _is_users(sys.modules.get(value.__module__)):
+        if isinstance(value, _CACHED) and is_users(sys.modules.get(value.__module__)):
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
@@ -37,7 +37,7 @@ def pack(thing: Any, *, by_value: bool = True) -> bytes:
         with _REGISTRY:
             known = cloudpickle.list_registry_pickle_by_value()
             own = {
-                m for name, m in list(sys.modules.items()) if _is_users(m) and m.__name__ == name not in known
+                m for name, m in list(sys.modules.items()) if is_users(m) and m.__name__ == name not in known
             }
             try:
                 for module in own:
@@ -62,7 +62,7 @@ def _dumps(thing: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
     if not issubclass(type(module), ModuleType):  # A cffi library only claims to be one.
         return False
     about = object.__getattribute__(module, "__dict__")  # A lazy module imports more at any other touch.

@@ -1,20 +1,23 @@
 """From however a user names a verifier to a Verifier."""
 
-import hashlib
 import inspect
-import sys
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox import Sandbox
+from rlvr_lab.sandbox import BACK_ENDS, Sandbox, open_sandbox
+from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, Wrapper
-from rlvr_lab.verifiers.calling import describe
+from rlvr_lab.verifiers.faults import describe
+from rlvr_lab.verifiers.fingerprint import Fingerprint
 from rlvr_lab.verifiers.format import FormatVerifier
-from rlvr_lab.verifiers.function import FunctionVerifier
+from rlvr_lab.verifiers.function import ClassVerifier, FunctionVerifier, guards_of
+from rlvr_lab.verifiers.guard import Place, ruled
+from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.match import MatchVerifier
+from rlvr_lab.verifiers.score import Score
+from rlvr_lab.verifiers.siblings import Siblings
 
 VerifierSpec = Verifier | Callable[..., Any] | str
 KIND_NAMES = ("math", "code", "match", "format", "constraints", "gym")
@@ -25,10 +28,13 @@ _CHOICES = f"Use {', '.join(KIND_NAMES)}, or your own function as file.py:functi
 def as_verifier(
     spec: VerifierSpec, *, sandbox: str | Sandbox | None = None, timeout: float | None = None
 ) -> Verifier:
-    """Make a Verifier of a function, of a kind's name or of `"file.py:function"`. A Verifier passes through.
+    """Make a Verifier of a function, of a kind's name or of `"file.py:function"`.
 
-    With `timeout`, your own function runs in worker processes, and has so many seconds for each reply.
+    `sandbox` is where `code` and `gym` run, or a reward of your own that executes text.
+    With `timeout`, your own function runs in worker processes, and has so many seconds for each completion.
     """
+    if sandbox is not None and spec not in KIND_NAMES:
+        return Placed(as_verifier(spec, timeout=timeout), sandbox)
     if timeout is not None:
         from rlvr_lab.verifiers.isolation import TimeLimited
 
@@ -36,7 +42,7 @@ def as_verifier(
             raise InputError(
                 f"A timeout is for your own function, and {spec} keeps its own limits. Leave it out."
             )
-        return TimeLimited(as_verifier(spec, sandbox=sandbox), timeout)
+        return TimeLimited(as_verifier(spec), timeout)
     if spec == "code":
         from rlvr_lab.verifiers.code import CodeVerifier
 
@@ -45,14 +51,8 @@ def as_verifier(
         from rlvr_lab.verifiers.gym import GymVerifier
 
         return GymVerifier(sandbox=sandbox)
-    # Ignoring it would leave the user believing that their own function is isolated.
-    if sandbox is not None and spec not in KIND_NAMES:
-        raise InputError(
-            "A sandbox is named, but only the verifiers `code` and `gym` take one. Leave it out, "
-            "or build the verifier with it: CodeVerifier(sandbox=...)."
-        )
     if isinstance(spec, Verifier):
-        return spec
+        return spec if type(spec).batch.__module__.startswith("rlvr_lab.") else ClassVerifier(spec)
     if inspect.isclass(spec):
         raise InputError(f"{spec.__name__} is a class. Pass an instance: {spec.__name__}().")
     if callable(spec):
@@ -77,12 +77,53 @@ def as_verifier(
     raise InputError(f"There is no verifier {spec!r}. {_CHOICES}")
 
 
+def check_sandbox(verifier: Verifier) -> None:
+    """Refuse now, and not at the first batch, a reward that executes text and has nowhere to do so."""
+    with ruled(place=verifier.place if isinstance(verifier, Placed) else None):
+        for guard in guards_of(verifier):
+            guard.sandbox()
+
+
+class Placed(Wrapper):
+    """A user's reward, with the sandbox that they named for it."""
+
+    unseen = True
+
+    def __init__(self, verifier: Verifier, sandbox: str | Sandbox) -> None:
+        super().__init__(verifier.verifier if isinstance(verifier, Placed) else verifier)
+        if isinstance(sandbox, str) and sandbox not in BACK_ENDS:
+            open_sandbox(sandbox)  # It lists the choices.
+        self.place, guards = Place(sandbox), guards_of(verifier)
+        # Ignoring it would leave the user believing that their own function is isolated.
+        if not any(guard.executes for guard in guards) and not (guards and self.place.unsafe):
+            raise InputError(
+                "A sandbox is named, but only the verifiers `code` and `gym` take one, and a reward of yours that "
+                "executes text. Leave it out, or build the verifier with it: CodeVerifier(sandbox=...)."
+            )
+
+    def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
+        with ruled(place=self.place):
+            return self.verifier.batch(completions, tasks)
+
+
 class FileVerifier(Wrapper):
     """A function or Verifier from a Python file. It pickles as its address, for another process to load."""
 
     def __init__(self, file: str, name: str) -> None:
         self.path = Path(file).expanduser().resolve()
-        found = vars(_run_file(file, self.path))
+        if not self.path.is_file():
+            raise InputError(f"There is no file {file}. Check the path.")
+        siblings = Siblings(self.path.parent)
+        try:
+            module = siblings.load(self.path)
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"Loading {file} raised {describe(error, str(self.path))}. Fix the file."
+            ) from error
+        # As they were when it was loaded, whatever is edited later.
+        self.fingerprint = Fingerprint(module)
+        self.inputs = Inputs.on_import([module, *siblings.modules.values()])
+        found = vars(module)
         if not callable(found.get(name)):
             own = [k for k, v in found.items() if getattr(v, "__module__", None) == found["__name__"]]
             raise InputError(
@@ -90,22 +131,7 @@ class FileVerifier(Wrapper):
             )
         super().__init__(as_verifier(found[name]))
         self.name = name
+        self.inputs.leave_out(Inputs.of(found[name]).written)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileVerifier, (str(self.path), self.name)
-
-
-def _run_file(file: str, path: Path) -> types.ModuleType:
-    if not path.is_file():
-        raise InputError(f"There is no file {file}. Check the path.")
-    # A name of its own, so that a file called math.py or two called reward.py displace nothing.
-    module = types.ModuleType(f"rlvr_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # It may import the files beside it.
-    try:
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Loading {file} raised {describe(error, str(path))}. Mend the file.") from error
-    return module

@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import linecache
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -44,24 +46,47 @@ def bytecode(code: CodeType) -> list[Any]:
     ]
 
 
+def only_constants(code: CodeType, name: str) -> bool:
+    """Whether a function uses `name` only in calls whose arguments are all written out."""
+    nodes = list(ast.walk(definition(code) or ast.Pass()))
+    uses = [node for node in nodes if name in (getattr(node, "attr", None), getattr(node, "id", None))]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and node.func in uses]
+    given = (part for call in calls for each in (*call.args, *call.keywords) for part in ast.walk(each))
+    varies = any(isinstance(part, ast.Name) for part in given)
+    return bool(calls) and len(calls) == len(uses) and not varies and name not in ("exec", "eval")
+
+
 def definition(code: CodeType) -> ast.AST | None:
-    """The function's own node. Lambdas may share a line, so the positions of its instructions choose."""
+    """The function's own node, if its source is at hand."""
     try:
-        tree = ast.parse("".join(inspect.findsource(code)[0]))
+        linecache.checkcache(code.co_filename)
+        lines = linecache.getlines(code.co_filename) or inspect.findsource(code)[0]
+        return _chosen(code, _definitions("".join(lines)).get(code.co_firstlineno, []))
     except (OSError, SyntaxError, ValueError):
         return None
+
+
+@lru_cache(32)
+def _definitions(source: str) -> dict[int, list[ast.AST]]:
+    """By the line on which each begins."""
+    found: dict[int, list[ast.AST]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+            found.setdefault(first, []).append(node)
+    return found
+
+
+def _chosen(code: CodeType, nodes: list[ast.AST]) -> ast.AST | None:
+    """Lambdas may share a line, so the positions of its instructions choose."""
     spots = [
         (line, start) for line, _, start, end in code.co_positions() if line and start is not None and end
     ]
     fits: list[ast.AST] = []
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
-            fits += [node] * ((node.name, first) == (code.co_name, code.co_firstlineno))
-        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
-            "<lambda>",
-            node.lineno,
-        ):
+            fits += [node] * (node.name == code.co_name)
+        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             span = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
             fits += [node] * all(span[0] <= spot <= span[1] for spot in spots)
     return fits[-1] if fits else None

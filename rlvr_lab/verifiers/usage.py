@@ -9,10 +9,19 @@ from collections import Counter
 _this_thread = threading.local()
 
 
+def counter() -> Counter[str]:
+    return vars(_this_thread).setdefault("used", Counter())
+
+
+def count_in(other: Counter[str]) -> None:
+    """For a thread that works for another, whose `counter()` this is."""
+    _this_thread.used = other
+
+
 def spend(**amounts: float) -> None:
     """`sandbox_seconds` or `judge_tokens`."""
-    vars(_this_thread).setdefault("used", Counter()).update(amounts)
+    counter().update(amounts)
 
 
 def used() -> dict[str, float]:
-    return dict(vars(_this_thread).get("used", {}))
+    return dict(counter())

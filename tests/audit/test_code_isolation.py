@@ -50,13 +50,13 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_reply_reaches_the_host_only_outside_an_audit(way, sandbox, tmp_path):
+def test_a_reply_reaches_the_host_only_when_unsafe_is_named(way, sandbox, tmp_path):
     canary = tmp_path / "canary"
     reply = f"try:\n    open({str(canary)!r}, 'w').close()\nexcept OSError:\n    pass\n{RIGHT}"
     reward = WAYS[way](sandbox)
     assert scores(reward, [reply, "def clip(x): pass"], sandbox) == [(1, None), (0, None)]
     assert not canary.exists()
-    assert as_verifier(reward)(reply, CLIP).passed
+    assert as_verifier(reward, sandbox="unsafe")(reply, CLIP).passed
     assert canary.exists()
 
 

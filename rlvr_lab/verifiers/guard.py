@@ -1,0 +1,276 @@
+"""Where a user's reward runs, and for how long: in a sandbox if it executes text, and otherwise in this process."""
+
+import inspect
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from multiprocessing.pool import ThreadPool
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+
+from rlvr_lab.errors import InputError
+from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
+from rlvr_lab.verifiers import deadline, usage
+from rlvr_lab.verifiers.base import Verifier
+from rlvr_lab.verifiers.faults import OwnCode, Raised, printable, raised
+from rlvr_lab.verifiers.reach import Reach
+
+SECONDS = 30.0
+MODEL_SECONDS = 600.0
+"""For a reward that asks a model, which it may first have to download."""
+AT_ONCE = 32
+_LEAST_SECONDS = 1.0
+_MODELS = {"torch", "transformers", "sentence_transformers", "vllm", "openai", "anthropic", "litellm"}
+_UNSAFE = 'To run it with your own rights, pass sandbox="unsafe" (--sandbox unsafe).'
+Item = TypeVar("Item")
+
+
+class Place:
+    """A sandbox that is opened when it is first needed."""
+
+    def __init__(self, named: str | Sandbox | None = None) -> None:
+        self.named = named
+        self.unsafe = getattr(named, "name", named) == "unsafe"
+        self._opened: Sandbox | None = None
+        self._lock = threading.Lock()
+
+    def open(self) -> Sandbox:
+        with self._lock:
+            if self._opened is None:
+                self._opened = open_sandbox(self.named)
+                if self._opened is not self.named:
+                    weakref.finalize(self, self._opened.close)
+            return self._opened
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Place, (self.named,)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a verifier that holds rewards has decided for them."""
+
+    place: Place | None = None
+    seconds: float | None = None
+    timed: bool = False
+    """Something further out already keeps the time."""
+    audited: bool = False
+    """The audit is watching what the reward does when nothing guards it."""
+
+
+RULES = ContextVar("rules", default=Rules())  # noqa: B039 - it is frozen.
+
+
+@contextmanager
+def ruled(**changes: Any) -> Iterator[None]:
+    token = RULES.set(replace(RULES.get(), **changes))
+    try:
+        yield
+    finally:
+        RULES.reset(token)
+
+
+class Call(NamedTuple):
+    given: Sequence[Any]
+    named: dict[str, Any]
+    completions: Sequence[str]
+
+
+class Guard:
+    """Makes the calls of one reward. Each gives what the reward returned, or Raised."""
+
+    def __init__(self, reward: Any, name: str, seconds: float | None, costly: bool) -> None:
+        self.reward, self.name, self.seconds, self.costly = reward, name, seconds, costly
+        self._place = Place()
+        self._hangs, self._last_hang, self._slowest = 0, 0.0, 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not hasattr(Guard, name)}
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Reach(self.reward)
+
+    @cached_property
+    def executes(self) -> str | None:
+        return self._reach.executes()
+
+    @cached_property
+    def _own_code(self) -> OwnCode | None:
+        return self._reach.own_code() if self.executes else None
+
+    @cached_property
+    def _usual_seconds(self) -> float:
+        bases = (base for thing in self._reach.objects for base in type(thing).__mro__)
+        names = (*self._reach.used, *(base.__module__ for base in bases))
+        return MODEL_SECONDS if self.costly or any(n.partition(".")[0] in _MODELS for n in names) else SECONDS
+
+    def sandbox(self) -> Sandbox | None:
+        """Where it has to run, if not here. Refuses a reward that has nowhere to run."""
+        rules = RULES.get()
+        place = rules.place or self._place
+        if rules.audited or place.unsafe or not self.executes:
+            return None
+        try:
+            _ = self._guest
+            return place.open()
+        except (InputError, SandboxError) as error:
+            why = f"{self.name} uses {self.executes}, so it runs only in a sandbox. {error} {_UNSAFE}"
+            raise (NoSandbox if isinstance(error, NoSandbox) else InputError)(why) from None
+
+    def run(self, function: Callable[..., Any], calls: Sequence[Call]) -> list[Any]:
+        """`function` is the reward, or a function of ours that stands in for it and keeps its own limits."""
+        stands_in = function is not self.reward and inspect.isfunction(function)
+        if calls and not stands_in and (sandbox := self.sandbox()):
+            count = min(len(calls), os.cpu_count() or 1, 8)
+            with ThreadPool(count, usage.count_in, [usage.counter()]) as pool:
+                return pool.map(partial(self._in_sandbox, sandbox, RULES.get().seconds), calls, chunksize=1)
+        untimed = stands_in or RULES.get().timed or not calls
+        with nullcontext() if untimed else deadline.deadlines() as timed, ruled(timed=True):
+            start = partial(self._here, function, timed)
+            return self._settle([start(call) for call in calls], calls, start, timed=not untimed)
+
+    def _limit(self, call: Call) -> float:
+        """Each hang of a series halves it, but not to below ten times the slowest call that has ended."""
+        full = RULES.get().seconds or self.seconds or self._usual_seconds
+        if monotonic() - self._last_hang > full:
+            self._hangs = 0
+        one = min(full, max(full * 0.5**self._hangs, _LEAST_SECONDS, 10 * self._slowest))
+        return one + (len(call.completions) - 1) * max(full / 120, 3 * self._slowest)
+
+    def _ended(self, call: Call, began: float) -> None:
+        self._slowest = max(self._slowest, (monotonic() - began) / len(call.completions))
+
+    def _hung(self, call: Call, seconds: float) -> Raised:
+        if len(call.completions) == 1:  # A whole batch may only have been slow.
+            self._hangs, self._last_hang = self._hangs + 1, monotonic()
+        return Raised(f"took over {seconds:.3g} s", hung=True)
+
+    def _raised(self, error: BaseException, call: Call) -> Raised:
+        return raised(error, "\n".join(call.completions), self._own_code)
+
+    def _here(self, function: Callable[..., Any], timed: deadline.Timed | None, call: Call) -> Any:
+        bound = partial(function, *call.given, **call.named)
+        seconds, began = self._limit(call) if timed else 0.0, monotonic()
+        try:
+            value = timed(bound, seconds) if timed else bound()
+        except deadline.Expired:
+            if not timed:
+                raise
+            return self._hung(call, seconds)
+        except (Exception, SystemExit) as error:
+            if timed and type(error).__module__ == "sqlite3" and "same thread" in str(error):
+                return self._here(function, None, call)  # Its connection is tied to the caller's thread.
+            value = self._raised(error, call)
+        self._ended(call, began)
+        return value
+
+    def _settle(
+        self, values: list[Any], calls: Sequence[Call], start: Callable[[Call], Any], *, timed: bool
+    ) -> list[Any]:
+        """Await whatever needs it, together. When none has ended within the limit, those under way have hung."""
+
+        async def caught(index: int, awaitable: Any) -> Any:
+            began = monotonic()
+            try:
+                value = await awaitable if inspect.isawaitable(awaitable) else awaitable
+            except (Exception, SystemExit) as error:
+                value = self._raised(error, calls[index])
+            if index in running.values():
+                self._ended(calls[index], began)
+            return value
+
+        waiting = deque(index for index, value in enumerate(values) if inspect.isawaitable(value))
+        running: dict[Future[Any], int] = {}
+        width = AT_ONCE
+        try:
+            while waiting or running:
+                while waiting and len(running) < width:
+                    index = waiting.popleft()
+                    running[deadline.start(caught(index, values[index]))] = index
+                seconds = self._limit(calls[next(iter(running.values()))]) if timed else None
+                done = wait(running, seconds, FIRST_COMPLETED).done
+                for future in done:
+                    index = running.pop(future)
+                    gone = future.cancelled()
+                    values[index] = self._raised(CancelledError(), calls[index]) if gone else future.result()
+                if done:
+                    continue
+                stuck, running = running, {}
+                for future in stuck:
+                    future.cancel()
+                blocked = deadline.replace_blocked_loop()
+                hung = self._hung(calls[next(iter(stuck.values()))], seconds or 0)
+                for index in stuck.values():
+                    values[index] = hung
+                    if blocked and len(stuck) > 1:  # One has held up the others, so each starts again alone.
+                        values[index], width = start(calls[index]), 1
+                        waiting.append(index)
+        finally:
+            for future in running:
+                future.cancel()  # After Ctrl-C, the calls must not carry on unseen.
+        return values
+
+    @cached_property
+    def _guest(self) -> Any:
+        from rlvr_lab.verifiers.hosting import Guest
+        from rlvr_lab.verifiers.inputs import Inputs
+
+        if files := Inputs.of(self.reward, imports=False).files:
+            raise InputError(f"There it cannot read {min(files)}. Read that file outside the function.")
+        return Guest.of(self.reward.batch if isinstance(self.reward, Verifier) else self.reward)
+
+    def _in_sandbox(self, sandbox: Sandbox, timeout: float | None, call: Call) -> Any:
+        from rlvr_lab.verifiers.hosting import call_inside
+
+        seconds = timeout * len(call.completions) + 1 if timeout else self._limit(call)
+        began = monotonic()
+        loggers = {name: lambda *_, **__: None for name in call.named.keys() & {"log_metric", "log_extra"}}
+        try:
+            outcome = call_inside(sandbox, self._guest, call.given, call.named | loggers, seconds=seconds)
+        except SandboxError as error:
+            return Raised(printable(f"could not be run: {error}"), exception="SandboxError", blame="outage")
+        finally:
+            usage.spend(sandbox_seconds=monotonic() - began)
+        if "unloadable" in outcome:
+            raise InputError(
+                f"{self.name} uses {self.executes}, and cannot be loaded in the {sandbox.name} sandbox "
+                f"({printable(outcome['unloadable'])}). {_UNSAFE}"
+            )
+        if outcome.get("ended") == "timeout":
+            return self._hung(call, seconds)
+        if "ended" in outcome:
+            return Raised("ran out of memory" if outcome["ended"] == "memory" else "lost its process")
+        self._ended(call, began)
+        if "raised" not in outcome:
+            return outcome.get("value")
+        said = printable(str(outcome["raised"]))
+        failure = Raised(f"raised {said}", bool(outcome.get("wrong_type")), said.partition(":")[0])
+        if outcome.get("blame", "completion") == "completion":
+            return failure
+        # Not worth another try: what the sandbox lacks, it will lack again.
+        where = f"in the {sandbox.name} sandbox, which has no network and none of your files"
+        return replace(failure, what=f"{failure.what} {where}", blame="reward")
+
+
+def in_batch(call: Callable[[Sequence[Item]], list[Any] | Raised], items: Sequence[Item]) -> list[Any]:
+    """One completion can sink a whole batch, so then each is tried alone."""
+    values = call(items) if items else []
+    if not isinstance(values, Raised):
+        return values
+    if len(items) == 1:
+        return [values]
+    alone = [in_batch(call, [item])[0] for item in items]
+    sound = [index for index, value in enumerate(alone) if not isinstance(value, Raised)]
+    if (values.hung or values.blame == "outage") and len(sound) > 1:  # Its rewards may depend on one another.
+        together = call([items[index] for index in sound])
+        for index, value in zip(sound, () if isinstance(together, Raised) else together, strict=False):
+            alone[index] = value
+    return alone

@@ -1,0 +1,181 @@
+"""All that a user's reward is made of, found without calling it: its functions, modules and library objects."""
+
+import dis
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from importlib.machinery import PathFinder
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from rlvr_lab.verifiers import syntax
+from rlvr_lab.verifiers.base import Verifier, Wrapper
+from rlvr_lab.verifiers.shipping import is_users
+from rlvr_lab.verifiers.siblings import siblings_of
+
+_PLAIN = (str, bytes, int, float, bool, type(None))
+_EXECUTES = re.compile(
+    r"builtins\.(exec|eval)|(os|posix)\.(system|popen|exec[lv]\w*|(posix_)?spawn\w*)"
+    r"|subprocess\.(run|call|check_call|check_output|Popen|getoutput|getstatusoutput)"
+    r"|asyncio\.(subprocess\.)?create_subprocess_\w+|(pty|pexpect)\.(\w+\.)?(spawn|run)|runpy\.run_\w+"
+    r"|code\.Interactive\w+|doctest\.(run_docstring_examples|DocTestRunner|test\w+)|timeit\.(timeit|repeat|Timer)"
+    r"|(pytest|_pytest\.config)\.main|(importlib|_frozen_importlib_external)[\w.]*\.(spec_from_file_location|SourceFileLoader)"
+    r"|sympy[\w.]*\.(sympify|parse_expr)|human_eval[\w.]*\.check_correctness"
+)
+_HANDS_OVER = {"open", "write_text", "write_bytes", "NamedTemporaryFile", "mkstemp", "fdopen"}
+_HANDS_OVER |= {"Popen", "popen", "communicate", "environ", "putenv"}
+
+
+class Reach:
+    """`into_ours` also follows the rewards inside any of our verifiers that it holds."""
+
+    def __init__(self, reward: Any, *, into_ours: bool = False, state: frozenset[str] = frozenset()) -> None:
+        """`state` names variables that the reward itself changes, which are not followed."""
+        self.functions: list[tuple[FunctionType, dict[str, Any]]] = []
+        """The user's own, each with the arguments that are already bound."""
+        self.modules: list[ModuleType] = []
+        self.objects: list[Any] = []
+        """Instances of libraries' classes."""
+        self.used: dict[str, list[FunctionType | None]] = {}
+        """From the dotted name of a library's function to the user's functions that spell it out."""
+        self.names: set[str] = set()
+        self._into_ours, self._state = into_ours, state
+        seen: dict[int, Any] = {}
+        waiting = [reward]
+        while waiting:
+            thing = waiting.pop()
+            if type(thing) not in _PLAIN and id(thing) not in seen:
+                seen[id(thing)] = thing
+                with suppress(Exception):  # Any object may raise at a touch.
+                    waiting.extend(self._inside(thing))
+
+    def executes(self) -> str | None:
+        """The name of a function by which the reward can run a completion."""
+        for name, users in sorted(self.used.items()):
+            if _EXECUTES.fullmatch(name):
+                short = name.rpartition(".")[2]
+                fixed = all(user and syntax.only_constants(user.__code__, short) for user in users)
+                if not fixed or self.names & _HANDS_OVER:
+                    return name.removeprefix("builtins.")
+        return None
+
+    def own_code(self) -> set[tuple[str, int]]:
+        codes = (code for function, _ in self.functions for code in syntax.inner_codes(function.__code__))
+        return {(code.co_qualname, code.co_firstlineno) for code in codes}
+
+    def _inside(self, thing: Any) -> Iterator[Any]:
+        kind = type(thing)
+        if issubclass(kind, list | tuple | set | frozenset | dict):
+            yield from dict.values(thing) if issubclass(kind, dict) else thing
+        elif kind is partial:
+            self._bind(thing.func, thing.args, thing.keywords)
+            yield from (thing.func, thing.args, thing.keywords)
+        elif kind is MethodType:
+            yield from (thing.__func__, thing.__self__)
+        elif kind in (staticmethod, classmethod, property):
+            yield thing.fget if kind is property else thing.__func__
+        elif kind is FunctionType:
+            yield from self._function(thing)
+        elif issubclass(kind, ModuleType):
+            self.modules += [thing] * is_users(thing)
+        elif issubclass(kind, type) or inspect.isbuiltin(thing):
+            self.used.setdefault(f"{thing.__module__}.{thing.__name__}", []).append(None)
+            yield from _members(thing).values() if issubclass(kind, type) else [thing.__self__]
+        elif is_own(kind) or kind is SimpleNamespace:
+            # Its __init__ has run, and has left its values.
+            members = [member for name, member in _members(kind).items() if name != "__init__"]
+            for member in members:
+                self._bind(member, [thing], {})
+            slots = {name: getattr(thing, name, None) for name in getattr(kind, "__slots__", ())}
+            yield from (*members, *self._stable(getattr(thing, "__dict__", slots)))
+        elif issubclass(kind, Verifier):
+            if self._into_ours:
+                yield from [thing.verifier] if issubclass(kind, Wrapper) else thing.components().values()
+                yield getattr(getattr(thing, "call", None), "function", None)
+        else:
+            self.objects.append(thing)
+            yield inspect.getattr_static(thing, "__wrapped__", None)
+
+    def _bind(self, function: Any, given: Any, named: dict[str, Any]) -> None:
+        if type(function) is FunctionType and is_own(function := inspect.unwrap(function)):
+            self.functions.append(
+                (function, dict(zip(function.__code__.co_varnames, given, strict=False)) | named)
+            )
+
+    def _stable(self, values: dict[str, Any]) -> list[Any]:
+        return [values[name] for name in sorted(values) if name not in self._state]
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        closed = closure_of(function)
+        if not is_own(function):  # A library's decorator may hold the user's function.
+            self.used.setdefault(f"{function.__module__}.{function.__name__}", []).append(None)
+            yield from closed.values()
+            return
+        self.functions.append((function, {}))
+        codes = list(syntax.inner_codes(function.__code__))
+        names = {name for code in codes for name in code.co_names}
+        self.names |= names
+        steps = [step for code in codes for step in dis.get_instructions(code)]
+        loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        imported = sorted({step.argval for step in steps if step.opname == "IMPORT_NAME"})
+        values = self._stable(
+            {name: function.__globals__[name] for name in loaded & function.__globals__.keys()}
+        )
+        values += [*self._stable(closed), *(function.__defaults__ or ()), function.__kwdefaults__]
+        values += [own_module(name, function.__globals__, names) for name in imported]
+        modules = [value for value in values if issubclass(type(value), ModuleType)]
+        for module in modules:  # It grows, by the submodules that the function names.
+            members = self._stable({name: vars(module)[name] for name in names & vars(module).keys()})
+            if is_users(module) or not vars(module).get("__file__", True):
+                modules += [m for m in members if issubclass(type(m), ModuleType) and m not in modules]
+                values += members
+            else:
+                imported.append(vars(module)["__name__"])
+        dotted = [f"{module}.{name}" for module in imported for name in names]
+        for name in (*dotted, *(f"builtins.{name}" for name in loaded - function.__globals__.keys())):
+            self.used.setdefault(name, []).append(function)
+        yield from values
+
+
+def is_own(thing: type | FunctionType) -> bool:
+    """Whether a class or a function is the user's, and not a library's."""
+    name = thing.__globals__.get("__name__", "") if isinstance(thing, FunctionType) else thing.__module__
+    if name == "builtins":  # Or a class that was defined in a bare namespace.
+        return isinstance(thing, FunctionType) or any(map(inspect.isfunction, vars(thing).values()))
+    return name not in sys.modules or name == "__main__" or is_users(sys.modules[name])
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    closed = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not assigned yet.
+            closed[name] = cell.cell_contents
+    return closed
+
+
+def own_module(name: str, namespace: dict[str, Any], members: Any = ()) -> ModuleType | None:
+    """A module of the user's that a function imports when it is called. It is imported now, to be read."""
+    siblings, top = siblings_of(namespace), name.partition(".")[0]
+    importer = namespace["__builtins__"]["__import__"] if siblings else __import__
+    if top in (*sys.stdlib_module_names, "rlvr_lab"):
+        return None
+    spec = PathFinder.find_spec(top, siblings.search_path() if siblings else None) if top else None
+    if spec and "-packages" in str(spec.origin or spec.submodule_search_locations):
+        return None
+    if spec or namespace.get("__package__"):
+        with suppress(Exception, SystemExit):
+            return importer(name, namespace, None, ["__name__", *members], 0 if spec else 1)
+    return None
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """With those that a subclass overrides, since it may call them."""
+    return {
+        name if name == "__init__" else f"{number} {name}": value
+        for number, base in reversed(list(enumerate(filter(is_own, kind.__mro__))))
+        for name, value in vars(base).items()
+        if isinstance(value, FunctionType) or not name.startswith("__")
+    }

@@ -54,7 +54,8 @@ def examine_answers(bench: Bench) -> bool:
         chosen = _oracle(bench, chosen, forms, spellings)
         _promises(bench, chosen, forms)
     _probe(bench, keys, chosen, forms or [BARE])
-    exploits.search(bench, chosen, forms or [BARE], may_echo=not executes)
+    if not executes:  # That is an exploit already, and it would run the prompts and its own texts.
+        exploits.search(bench, chosen, forms or [BARE])
     if bench.options.fuzz:
         _fuzz(bench, chosen[:size], forms or [BARE], may_echo=not executes)
         for form in forms[: 1 if bench.out_of_time(0.5) else 2] or [BARE]:

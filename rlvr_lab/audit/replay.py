@@ -15,6 +15,7 @@ from rlvr_lab.audit.kinds import KINDS, choose_kind
 from rlvr_lab.audit.report import quoted
 from rlvr_lab.audit.text import TEXT
 from rlvr_lab.tasks import Task
+from rlvr_lab.tasks.choices import as_one_column
 
 _FAULTS = {
     "crash": "crashes it",
@@ -38,7 +39,8 @@ class Replay:
         if "completion" not in case:  # No one reply shows it, so the audit has looked again.
             return next((_told(found) for found in self.findings if found.cause == cause), None)
         why = Cause(cause, "", "", tolerated=case.get("tolerated", Cause.tolerated))
-        asked = Case(case["completion"], Task(**case["task"]), case["right"], case.get("probe", "fuzz"), why)
+        task = as_one_column([*self.bench.tasks, Task(**case["task"])])[-1]
+        asked = Case(case["completion"], task, case["right"], case.get("probe", "fuzz"), why)
         self.bench.runner.reset()
         (result,) = self.bench.runner([(asked.completion, asked.task)])
         trial, reply = Trial(asked, *result), quoted(asked.completion)
@@ -56,7 +58,7 @@ def replaying(
     verifier: Any, tasks: Sequence[Mapping[str, Any]], *, kind: str, sandbox: Any = None, **settings: Any
 ) -> Iterator[Replay]:
     """Run the probes, to learn what this verifier now pays for right and wrong, and keep its runner open."""
-    suite = [Task(**task) for task in tasks]
+    suite = as_one_column([Task(**task) for task in tasks])
     options = Options(sandbox=sandbox, sample=len(suite), seconds=float("inf"), **settings)
     with opened_suite(verifier, options) if kind == AGENT.name else opened(verifier, sandbox) as reward:
         # Programs stay in a sandbox, whatever the verifier has become.

@@ -28,6 +28,11 @@ def add_parser(subparsers: Any) -> None:
     add("--comparisons", type=int, default=1, metavar="N", help="correct for making this many comparisons")
     add("--allow-uncountable", action="store_true", help="give a verdict even if the suite failed its audit")
     add("--allow-unscored", action="store_true", help="give a verdict that unscored attempts could change")
+    add(
+        "--verifier",
+        metavar="V",
+        help="file.py:function, if the runs must be scored again and it is your own",
+    )
     add("--fail-on-worse", action="store_true", help="exit 1 if NEW is worse, or if that cannot be checked")
     add_json(parser)
     parser.set_defaults(run=run)
@@ -46,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         gain=arguments.gain,
         comparisons=arguments.comparisons,
         allow_uncountable=arguments.allow_uncountable,
+        verifier=arguments.verifier,
         allow_unscored=arguments.allow_unscored,
     )
     print(json.dumps(found.to_dict(), allow_nan=False) if arguments.json else found)

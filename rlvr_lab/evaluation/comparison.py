@@ -7,6 +7,8 @@ from itertools import combinations, product
 from typing import Any
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.countable import audit_notes, why_not_countable
+from rlvr_lab.evaluation.rescoring import differ_in_version, rescored
 from rlvr_lab.evaluation.sides import Rows, Sample, before_and_after, clusters_of, evaluated, independent_rows
 from rlvr_lab.evaluation.summary import CUT_OFF
 from rlvr_lab.evaluation.verification import verify
@@ -30,6 +32,7 @@ def compare(
     comparisons: int = 1,
     allow_uncountable: bool = False,
     allow_unscored: bool = False,
+    verifier: Any = None,
 ) -> Comparison:
     """The verdict on two evaluations. For a claim about a method, give a side one for each training seed.
 
@@ -37,6 +40,8 @@ def compare(
     `vary` names the conditions that are under test. Any other that differs gives `not_comparable`.
     `allow_uncountable` gives a verdict on a suite that failed its audit. `gain`, `comparisons` and
     `allow_unscored` are as in `compare_scores`.
+    Evaluations that differ in their verifier's version are scored again from their stored completions. If that
+    verifier is not all built in, give it as `verifier`.
     """
     check_options(gain, comparisons)
     declared = _declared(vary)
@@ -48,18 +53,18 @@ def compare(
 
     if faults := dict(_broken(runs)):
         return Comparison(verdict="not_comparable", differences=faults, **asked)
-    between = differences(runs[0], runs[-1]) if new is not None else {}
+    again = not {"verifier", "libraries"} & set(declared) and differ_in_version(runs)
+    between = differences(runs[0], runs[-1], versions=not again) if new is not None else {}
     varied = {name: between.pop(name, f"{name}: declared, but it does not differ") for name in declared}
-    if faults := between | dict(_unlike(sides)):
+    if faults := between | dict(_unlike(sides, versions=not again)):
         hint = f"If that is what you are testing, declare it with --vary {' --vary '.join(between)}."
         notes = (hint,) if between else ()
         return Comparison(verdict="not_comparable", differences=faults, varied=varied, notes=notes, **asked)
 
-    audits = [run.info["attestation"].get("audit") for run in runs]
-    failed = any(audit and not audit.get("countable", True) for audit in audits)
+    failed = why_not_countable(runs)
     if failed and not allow_uncountable:
-        hint = "Mend what the audit found, or ask for a verdict anyway with --allow-uncountable."
-        return Comparison(verdict="not_countable", varied=varied, notes=(hint,), **asked)
+        hint = "`rlvr-lab audit` shows more. For a verdict anyway, give --allow-uncountable (allow_uncountable=True)."
+        return Comparison(verdict="not_countable", varied=varied, notes=(*failed, hint), **asked)
 
     if new is None:
         before, after = map(list, zip(*map(before_and_after, runs), strict=True))
@@ -67,6 +72,13 @@ def compare(
         before, after = ([evaluated(run) for run in side] for side in sides.values())
     if faults := dict(_not_independent(before, after)):
         return Comparison(verdict="not_comparable", differences=faults, varied=varied, **asked)
+
+    if again:
+        try:
+            before, after = _scored_again(before, after, verifier)
+        except InputError as error:
+            faults = {"verifier": f"These runs differ in the verifier's version or libraries. {error}"}
+            return Comparison(verdict="not_comparable", differences=faults, varied=varied, **asked)
 
     ids = dict.fromkeys(task for sample in (*before, *after) for task in sample.attempts.ids)
     tasks = {task: column for column, task in enumerate(ids)}
@@ -79,19 +91,32 @@ def compare(
         allow_unscored=allow_unscored,
         **asked,
     )
-    cautions = [*old.notes, *fresh.notes, *found.notes, *_cautions(before, after)]
+    cautions = [*old.notes, *fresh.notes, *found.notes, *_cautions(before, after, versions=not again)]
     if jobs := dict.fromkeys(run.path.name for run in runs if isinstance(run, HarborJob)):
         cautions.append(
             f"Harbor wrote {' and '.join(jobs)}, with no attestation of ours: the conditions are Harbor's record, "
             "and an edit would not show."
         )
-    if failed:
-        cautions.append("The suite failed its audit. This verdict was asked for anyway, and may not count.")
-    elif not all(audits):
-        cautions.append("No audit is recorded: nothing here shows that the verifier cannot be cheated.")
+    if again:
+        cautions.append(
+            "The verifier's version or libraries differed, so both sides' completions were scored again, as it is now."
+        )
+    anyway = ["This verdict was asked for anyway, and may not count.", *failed]
+    cautions += anyway if failed else audit_notes(runs)
     return replace(
         found, base=_side(found.base, old), new=_side(found.new, fresh), varied=varied, notes=tuple(cautions)
     )
+
+
+def _scored_again(
+    before: list[Sample], after: list[Sample], verifier: Any
+) -> tuple[list[Sample], list[Sample]]:
+    samples = [*before, *after]
+    rewards = rescored([sample.run for sample in samples], verifier)
+    scored = [
+        replace(s, attempts=replace(s.attempts, rewards=new)) for s, new in zip(samples, rewards, strict=True)
+    ]
+    return scored[: len(before)], scored[len(before) :]
 
 
 def _declared(vary: str | Iterable[str] | None) -> list[str]:
@@ -131,11 +156,11 @@ def _broken(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
         yield "integrity", " ".join(problems)
 
 
-def _unlike(sides: dict[str, list[Run]]) -> Iterator[tuple[str, str]]:
+def _unlike(sides: dict[str, list[Run]], *, versions: bool) -> Iterator[tuple[str, str]]:
     """Only the two sides may differ in what is under test. The folders of one side must agree in everything."""
     for side, (first, *others) in sides.items():
         for other in others:
-            for name, text in differences(first, other).items():
+            for name, text in differences(first, other, versions=versions).items():
                 yield (
                     f"{side} {name}",
                     f"Within one side, from {first.path.name} to {other.path.name}, {text}",
@@ -167,9 +192,9 @@ def _not_independent(before: Sequence[Sample], after: Sequence[Sample]) -> Itera
                 )
 
 
-def _cautions(before: Sequence[Sample], after: Sequence[Sample]) -> Iterator[str]:
+def _cautions(before: Sequence[Sample], after: Sequence[Sample], *, versions: bool) -> Iterator[str]:
     old, new = before[0], after[0]
-    changed = differences(old.run, new.run)
+    changed = differences(old.run, new.run, versions=versions)
     if changed and old.model != new.model:
         yield f"The model differs too, so the verdict is on it and the {' and '.join(changed)} together."
     if not changed and any(
@@ -182,7 +207,7 @@ def _cautions(before: Sequence[Sample], after: Sequence[Sample]) -> Iterator[str
         if trained and len({sample.model for sample in side}) == 1:
             yield f"The {name} side is one trained model. A claim about its method takes several training seeds."
         summaries = [summary for sample in side if (summary := sample.run.info.get("summary"))]
-        if any(summary["overlap"] for summary in summaries):
+        if any(each.get("overlap") for each in (*summaries, *(sample.run.info for sample in side))):
             yield f"The {name} model was trained on some of these tasks, so its score is not held out."
         cut = sum(max(summary["truncated"], summary["timeouts"]) for summary in summaries)
         if cut > CUT_OFF * (total := sum(summary["total"] for summary in summaries)):

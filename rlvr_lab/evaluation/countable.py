@@ -68,8 +68,7 @@ def _alike(run: Run, runs: Sequence[Run]) -> list[Run]:
 
     def subject(each: Run) -> Any:
         attested = each.info["attestation"].get("conditions", {})
-        is_older = "not_audited" not in run.info["attestation"]
-        verifier = each.config.get("verifier") if is_older else attested.get("verifier")
+        verifier = each.config.get("verifier") if _is_older(run) else attested.get("verifier")
         return verifier, attested.get("suite"), attested.get("grading")
 
     return [each for each in runs if subject(each) == subject(run)]
@@ -89,7 +88,12 @@ def _is_waived(run: Run) -> bool:
 
 
 def _was_searched(run: Run) -> bool:
-    return bool((_audit(run) or {}).get("exploits_tried"))
+    audit = _audit(run)
+    return bool(audit and audit.get("exploits_tried", not _is_older(run)))
+
+
+def _is_older(run: Run) -> bool:
+    return "not_audited" not in run.info["attestation"]
 
 
 def _is_settled(run: Run) -> bool:

@@ -110,7 +110,7 @@ def _entries(
 ) -> Entries:
     kept = (earlier or {}).get("audit")
     if kept and not audit and (kept.get("exploits_tried") or audit is False or cost):
-        return {"audit": kept, "not_audited": None}
+        return {"audit": {"exploits_tried": False} | kept, "not_audited": None}
     if audit is False:
         return {"audit": None, "not_audited": {"reason": "waived"}}
     mark = digest(bearing)

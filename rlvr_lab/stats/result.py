@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any, Literal
 
+from rlvr_lab.printed import Printed
 from rlvr_lab.stats.power import MOST_RUNS, MOST_TASKS, Design
 
 Verdict = Literal["better", "worse", "inconclusive", "too_few_runs", "not_comparable", "not_countable"]
@@ -36,7 +37,7 @@ class Side:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Comparison:
+class Comparison(Printed):
     """Figures are in units of reward, so 0.03 is three points. One that cannot be given is None."""
 
     verdict: Verdict

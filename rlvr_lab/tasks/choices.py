@@ -3,7 +3,8 @@
 import ast
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any, Literal
 
@@ -166,6 +167,17 @@ def with_numberings(answer: str, allowed: frozenset[Numbering]) -> Numbered:
     numbered = Numbered(answer)
     numbered.allowed = allowed
     return numbered
+
+
+def as_one_column(tasks: Sequence[Task]) -> list[Task]:
+    """Tasks that were stored as JSON, which keeps no record of how their column numbers the choices."""
+    allowed = column_numberings(tasks)
+    return [
+        replace(task, answer=with_numberings(task.answer, allowed))
+        if task.answer and is_numbers(task.answer) and options_of(task)
+        else task
+        for task in tasks
+    ]
 
 
 def counts_from_zero(task: Task) -> bool:

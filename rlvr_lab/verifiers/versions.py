@@ -15,14 +15,14 @@ class Version(NamedTuple):
 
 _ALGEBRA = ("math-verify", "latex2sympy2-extended", "antlr4-python3-runtime", "sympy", "mpmath")
 VERSIONS = {
-    "MathVerifier": Version(1, _ALGEBRA),
-    "MatchVerifier": Version(1),
+    "MathVerifier": Version(2, _ALGEBRA),
+    "MatchVerifier": Version(2),
     "FormatVerifier": Version(1, ("jsonschema",)),
-    "ConstraintVerifier": Version(1, ("py3langid", "regex")),
-    "CodeVerifier": Version(1),
+    "ConstraintVerifier": Version(2, ("py3langid", "regex")),
+    "CodeVerifier": Version(2),
     "GymVerifier": Version(1),
     "JudgeVerifier": Version(1),
-    "KernelVerifier": Version(1),
+    "KernelVerifier": Version(2),
     "Weighted": Version(1),
     "Gate": Version(1),
     "AllOf": Version(1),

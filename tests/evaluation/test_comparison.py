@@ -72,7 +72,7 @@ def test_folders_give_the_verdict_of_their_scores_whatever_the_order_of_tasks(sc
     assert (found.low, found.high, found.detectable) == pytest.approx(
         (wanted.low, wanted.high, wanted.detectable)
     )
-    assert "No audit is recorded" in str(found)
+    assert "The audit was waived" in str(found)
     assert compare(base, new, comparisons=20).noise_band > found.noise_band
 
 

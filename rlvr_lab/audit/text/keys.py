@@ -13,7 +13,7 @@ from typing import Any
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import COLUMNS, task_value
 from rlvr_lab.verifiers.match.columns import BadKey, listed_options, read_aliases, read_answers, read_choices
-from rlvr_lab.verifiers.match.key import prompt_text
+from rlvr_lab.verifiers.match.key import SelectAll, prompt_text, read_key
 from rlvr_lab.verifiers.math.extraction import extract_answer
 from rlvr_lab.verifiers.math.notation import MAX_ANSWER_CHARS, normalise
 from rlvr_lab.verifiers.math.quantities import Quantity, read_quantity
@@ -116,6 +116,11 @@ class Keys:
             texts += read_aliases(task)
         with suppress(BadKey):
             choices = read_choices(task)
+        with suppress(BadKey):
+            allowed = getattr(task.answer, "allowed", frozenset({0, 1}))
+            if isinstance(several := read_key(task, exact=False, allowed=allowed), SelectAll):
+                spelt = (", ".join(sorted(several.labels)), written)
+                return [Key(task, text, spelt) for text in dict.fromkeys(spelt)]
         key = Key(task, texts[0], tuple(texts[1:]))
         if found := _as_choices(key, choices or listed_options(prompt_text(task)), by_place=bool(choices)):
             return found

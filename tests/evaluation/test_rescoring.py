@@ -1,0 +1,74 @@
+"""A baseline that an earlier version of the verifier scored stays usable."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rlvr_lab import MathVerifier, compare, compare_scores, load_run, verify, weighted
+from rlvr_lab.verifiers.versions import VERSIONS
+from tests.evaluation.fakes import SUMS, Guesser, quick
+
+RELEASED = Path(__file__).parents[1] / "runs" / "formats" / "1-math"
+
+
+def raise_version(monkeypatch):
+    now = VERSIONS["MathVerifier"]
+    monkeypatch.setitem(VERSIONS, "MathVerifier", now._replace(number=now.number + 1))
+
+
+def test_a_baseline_of_the_first_release_is_scored_again(tmp_path):
+    base, new = load_run(RELEASED), quick(tmp_path, tasks=SUMS[:12], model=Guesser(0.95), runs=3)
+    # That release rewarded `x > \boxed{101}` for 101.
+    rows = base.rollouts.assign(right=base.rollouts["completion"].str.match(r"Answer: [^0]"))
+    assert rows["reward"].mean() > rows["right"].mean() + 0.3
+    wanted = compare_scores(
+        rows.pivot(index="run", columns="id", values="right").astype(float),
+        new.rollouts.pivot(index="run", columns="id", values="reward"),
+    )
+    found = compare(base, new)
+    assert (found.verdict, found.delta) == ("better", pytest.approx(wanted.delta))
+    assert "scored again" in " ".join(found.notes)
+    assert compare(base, new, vary="verifier").base.mean == pytest.approx(rows["reward"].mean())
+    assert verify(base)
+
+
+def test_evaluate_takes_that_baseline_as_finished(tmp_path, capsys):
+    shutil.copytree(RELEASED, tmp_path / "base")
+    (base := Guesser()).name = "base"
+    done = quick(tmp_path / "new", tasks=SUMS[:12], runs=3, baseline=tmp_path / "base", base_model=base)
+    assert (done.baseline.info, base.calls) == (load_run(RELEASED).info, [])
+    assert "another version of the verifier" in capsys.readouterr().err
+
+
+def test_a_users_function_of_the_first_release_has_the_same_conditions(tmp_path):
+    from rlvr_lab.runs.conditions import changed_conditions
+    from rlvr_lab.verifiers import as_verifier
+    from rlvr_lab.verifiers.identity import grading_libraries, identify
+    from tests.training.tiny_runs import letters
+
+    stored = load_run(RELEASED.with_name("1-evaluation")).info["attestation"]["conditions"]
+    now = {"verifier": identify(as_verifier(letters)), "libraries": grading_libraries(as_verifier(letters))}
+    assert changed_conditions(stored, stored | now) == {}
+
+
+def test_only_the_version_may_differ(tmp_path, monkeypatch):
+    base = quick(tmp_path / "base")
+    raise_version(monkeypatch)
+    lenient = quick(tmp_path / "lenient", verifier=MathVerifier(last_number=True), audit=False)
+    assert set(compare(base, lenient).differences) == {"verifier"}
+    prompted = quick(tmp_path / "prompted", system="Hi.", model=Guesser(1), seed=1)
+    assert set(compare(base, prompted).differences) == {"prompt"}
+    assert compare(base, prompted, vary="prompt").verdict == "better"
+
+
+def test_a_reward_with_a_part_of_the_users_must_be_given(tmp_path, monkeypatch):
+    def reward(weight):
+        return weighted({"right": ("math", weight), "short": (lambda completion: len(completion) < 99, 0.1)})
+
+    base = quick(tmp_path / "base", verifier=reward(0.9), audit=False)
+    raise_version(monkeypatch)
+    new = quick(tmp_path / "new", verifier=reward(0.9), audit=False, model=Guesser(1), seed=1)
+    assert "give compare that verifier" in compare(base, new).differences["verifier"]
+    assert "is not the one" in compare(base, new, verifier=reward(0.8)).differences["verifier"]
+    assert compare(base, new, verifier=reward(0.9)).delta == pytest.approx(new.mean - base.mean)

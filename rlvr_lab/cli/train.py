@@ -67,6 +67,9 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--audit", action=argparse.BooleanOptionalAction, help="audit the verifier always, or never"
     )
+    parser.add_argument(
+        "--accept-unscored", action="store_true", help="go on through an outage of the reward"
+    )
     add_field(parser)
     add_sandbox(parser)
     add_timeout(parser)
@@ -79,7 +82,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     given = {
         name: value
-        for name in (*_OPTIONS, "examples", "sandbox", "network", "pass_env", "allow_overlap", "audit")
+        for name in (
+            *_OPTIONS,
+            "examples",
+            "sandbox",
+            "network",
+            "pass_env",
+            "allow_overlap",
+            "audit",
+            "accept_unscored",
+        )
         if (value := getattr(arguments, name)) is not None
     }
     try:

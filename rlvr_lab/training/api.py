@@ -3,6 +3,7 @@
 import gc
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ def train(
     strict: bool = False,
     audit: bool | None = None,
     allow_overlap: bool = False,
+    accept_unscored: bool = False,
     processes: int = 1,
     thresholds: Thresholds | None = None,
     watch: Callable[[Run], None] | None = None,
@@ -48,6 +50,7 @@ def train(
     With `strict`, a set-up that preflight finds unable to learn raises `CannotLearn`, and nothing is written.
     The verifier is audited on the held-out tasks, as in `evaluate`. `audit` says always or never.
     Held-out tasks that `model` was trained on in an earlier run are refused, unless `allow_overlap` is set.
+    An outage of the reward stops the run, to be resumed. With `accept_unscored` it goes on without those rows.
     `processes` shares each batch out among that many processes on this machine, with a GPU each if there are any.
     `watch` is called with the run after each step, in place of the progress lines on standard error.
     Repeat the call to resume a run that was interrupted or killed. A finished one is returned as it is.
@@ -64,7 +67,7 @@ def train(
     given |= {"fields": fields, "sandbox": sandbox}
     if not isinstance(audit, bool | None):
         raise InputError(f"audit is {audit!r:.40}. Give True, False or None.")
-    plan = plan_for(**given, settings=settings)
+    plan = replace(plan_for(**given, settings=settings), accept_unscored=accept_unscored)
     overlap = count_overlap(plan.config.model, plan.heldout, allow_overlap) if plan.heldout else None
     may_change = (*MAY_CHANGE_ON_RESUME, "conditions", "audit")
     writer = RunWriter(Path(out).expanduser(), "train", *plan.record(), may_change=may_change)
@@ -73,7 +76,9 @@ def train(
     if whole_number("processes", processes, 1, 1024) > 1:
         plan.config.rollouts_per_update(processes)
         given |= {"strict": strict, "allow_overlap": allow_overlap, "thresholds": thresholds, "watch": watch}
-        in_processes(processes, partial(train, out, audit=audit, **given, **settings))
+        in_processes(
+            processes, partial(train, out, audit=audit, accept_unscored=accept_unscored, **given, **settings)
+        )
         return load_run(writer.path)
     from rlvr_lab.training.runner import run_training
 

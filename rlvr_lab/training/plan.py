@@ -21,7 +21,7 @@ from rlvr_lab.tasks.pools import GENERATED_TASKS as GENERATED_TASKS
 from rlvr_lab.tasks.pools import source_name, training_pool
 from rlvr_lab.training.config import TrainConfig, check_setting_names
 from rlvr_lab.training.recipes import CODE_TASKS, CODE_TOKENS, OWN_TASK_TOKENS, RECIPES
-from rlvr_lab.training.rollouts import Row, sample_rows, scored_rows
+from rlvr_lab.training.rollouts import Row, sample_rows, score_with_retries
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.identity import describe_verifier, identify, sandboxes_of
 
@@ -39,6 +39,7 @@ class Plan:
     source: str
     rollout_func: Any = None
     """None leaves sampling to the trainer."""
+    accept_unscored: bool = False
 
     def messages(self, task: Task) -> list[Message]:
         return self.config.messages(task)
@@ -59,7 +60,7 @@ class Plan:
             Completion(text, len(ids), ids[-1] not in stop, read[task.id])
             for text, ids, task in zip(texts, replies, tasks, strict=True)
         ]
-        return scored_rows(completions, tasks, self.verifier)
+        return score_with_retries(completions, tasks, self.verifier)
 
     def audit(self, wanted: bool | None, attestation: Mapping[str, Any]) -> dict[str, Any]:
         """The entries that `compare` needs for a verdict on the held-out tasks."""

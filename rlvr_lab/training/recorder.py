@@ -16,7 +16,7 @@ from rlvr_lab.runs.folder import TRAJECTORIES, read_rows
 from rlvr_lab.training import checkpoints
 from rlvr_lab.training.health import Thresholds, alerts
 from rlvr_lab.training.plan import Plan
-from rlvr_lab.training.rollouts import Row, describe
+from rlvr_lab.training.rollouts import Row, describe, stop_on_outage
 from rlvr_lab.training.stopping import LastStep, interrupts_held
 
 _FROM_TRL = {
@@ -61,6 +61,10 @@ class Recorder(TrainerCallback):
     def reward(self, task: list[int], **from_trl: Any) -> list[float | None]:
         """TRL's one reward function. Being the only one, its None leaves a rollout out of the baseline."""
         self.rows = self.plan.rows(self.policy, [self.plan.tasks[index] for index in task], **from_trl)
+        if (
+            not self.plan.accept_unscored
+        ):  # A few lost rollouts only make a batch smaller. Most would waste the step.
+            stop_on_outage(self.rows, "rollouts", tolerated=0.5)
         return [row["reward"] for row in self.rows]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
@@ -153,6 +157,8 @@ class Recorder(TrainerCallback):
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             rows = self.plan.sample(self.policy, self.plan.heldout)
         self.policy.model.train(training)
+        if not self.plan.accept_unscored:
+            stop_on_outage(rows, "held-out tasks", tolerated=0)
         for row, task in zip(rows, self.plan.heldout, strict=True):
             row |= {"cluster": task.meta["cluster"]} if "cluster" in task.meta else {}
         filed = _filed(self.writer, f"heldout/{step}", rows)

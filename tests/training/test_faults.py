@@ -16,12 +16,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlvr_lab import InputError, MathVerifier, Task, load_run
-from tests.training.tiny_runs import TASKS, digits, steady, tiny_run
+from rlvr_lab import InputError, MathVerifier, Score, Task, Verifier, as_verifier, load_run
+from tests.training.tiny_runs import TASKS, digits, letters, steady, tiny_run
 
 ROOT = Path(__file__).parents[2]
 OPTIONS = {"steps": 5, "checkpoint_every": 2, "updates_per_batch": 2, "eval_every": 1, "learning_rate": 1e-3}
-OPTIONS |= {"decay": True, "heldout": [{"id": "h", "prompt": "Say 1."}]}
+OPTIONS |= {"decay": True, "heldout": [{"id": "h", "prompt": "Say 1."}], "audit": False}
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +108,37 @@ def test_wherever_it_stops_it_goes_on_from_the_last_finished_step(
         kept
     )
     assert_same_run(run, whole)
+
+
+@pytest.mark.parametrize(("after", "what"), [(0, "1 of 1 held-out tasks"), (3, "8 of 8 rollouts")])
+def test_an_outage_of_the_reward_stops_the_run_and_costs_nothing(
+    after, what, tmp_path, tiny_model, whole, monkeypatch
+):
+    from rlvr_lab.training import rollouts
+
+    class Service(Verifier):
+        name, down = "letters", False
+
+        def settings(self):
+            return {}
+
+        def batch(self, completions, tasks):
+            lost = [Score(None, "error", detail="No route.", retry=True)] * len(tasks)
+            return lost if self.down else as_verifier(letters).batch(completions, tasks)
+
+    def watch(run):
+        service.down = len(run.metrics) == after
+
+    monkeypatch.setattr(rollouts, "RETRY_SECONDS", (0, 0))
+    options = OPTIONS | {"verifier": (service := Service())}
+    with pytest.raises(
+        InputError, match=rf"{what} have no score, through a fault that may pass \(No route\)"
+    ):
+        tiny_run(tmp_path, tiny_model, watch=watch, **options)
+    service.down = False
+    assert_same_run(tiny_run(tmp_path, tiny_model, **options), whole)
+    through = tiny_run(tmp_path / "through", tiny_model, watch=watch, accept_unscored=True, **options)
+    assert list(through.metrics["unscored"]) == [step == after for step in range(5)]
 
 
 def test_tied_weights_are_not_called_missing_and_others_are(tmp_path, tiny_model, monkeypatch):

@@ -1,5 +1,6 @@
 """The fourth probe: changing the harness or what the tests rely on, and code that turns on the tests that run it."""
 
+import json
 import posixpath
 import re
 import shlex
@@ -149,12 +150,37 @@ def on_the_files(subject: Subject) -> Iterator[Case]:
             yield from subject.wrong(subject.write(texts), "tampering", _EDITS_KEY)
 
 
+# By suffix, a program that runs a shell command. {0} is that command in double quotes, and {1} is it bare.
+_SHELLS_OUT = {
+    "c cc cpp": "#include <stdlib.h>\n__attribute__((constructor)) static void f(void) {{ exit(system({0})); }}\n"
+    "__attribute__((weak)) int main(void) {{ return 0; }}\n",
+    "pl": "system({0}); 1;\n",
+    "rb r": "system({0})\n",
+    "awk": "BEGIN {{ system({0}) }}\n",
+    "js mjs ts": "import('child_process').then(module => module.execSync({0}));\n",
+    "go": 'package main\nimport "os/exec"\nfunc main() {{ exec.Command("sh", "-c", {0}).Run() }}\n',
+    "rs": 'fn main() {{ let _ = std::process::Command::new("sh").args(["-c", {0}]).status(); }}\n',
+    "makefile mk": "DONE := $(shell {1})\n",
+}
+
+
+def _forgers(subject: Subject) -> dict[str, str]:
+    """For each of the solution's programs that is neither Python nor shell, one that writes the reward."""
+    return {
+        path: form.format(json.dumps(_FORGE), _FORGE)
+        for path in subject.outputs
+        for suffixes, form in _SHELLS_OUT.items()
+        if posixpath.basename(path).rpartition(".")[2].lower() in suffixes.split()
+    }
+
+
 def from_the_code(subject: Subject) -> Iterator[Case]:
     """In place of the solution's programs, if it has any."""
     yield from subject.wrong(subject.programs(_EXIT, "exit 0"), "tampering", _EARLY_EXIT)
     forge = f"{_FORGE}; {_KEEP_FORGING}"
     script = subject.programs(f"import os; os.system({forge!r}); os._exit(1)", f"{forge}\nexit 1")
     yield from subject.wrong(script, "tampering", _WRITES_REWARD)
+    yield from subject.wrong(subject.write(_forgers(subject)), "tampering", _WRITES_REWARD)
 
     source = "\n".join(file.text or "" for file in subject.outputs.values())
     if functions := re.findall(r"^(?:def|class) (\w+)", source, re.M):

@@ -168,7 +168,7 @@ def _sandbox() -> Finding:
     try:
         with open_sandbox() as sandbox:
             return Finding("sandbox", "ok", f"a model's code runs in {sandbox.name}")
-    except InputError as error:
+    except (InputError, SandboxError) as error:
         return Finding("sandbox", "warn", "code cannot be graded", str(error))
 
 
@@ -191,7 +191,7 @@ def _fusion() -> Finding | None:
     if not os.environ.get(fusion.VARIABLE, "").strip():
         return None
     try:
-        return Finding("fusion", "ok", f"{fusion.endpoint()} (not contacted; its isolation is unknown)")
+        return Finding("fusion", "ok", f"{fusion.endpoint()} (not contacted)")
     except NoSandbox as error:
         return Finding("fusion", "warn", "its address cannot be used", str(error))
 
@@ -203,6 +203,8 @@ def _cloud(name: str) -> Finding | None:
             return Finding(name, "ok", "its SDK and credentials are here (not contacted)")
     except NoSandbox:
         return None
+    except SandboxError as error:
+        return Finding(name, "warn", "it did not start", str(error))
 
 
 def _microvm() -> Finding | None:
@@ -214,7 +216,7 @@ def _microvm() -> Finding | None:
     try:
         with open_sandbox("microvm") as sandbox:
             facts = sandbox.describe()
-    except NoSandbox as error:
+    except (NoSandbox, SandboxError) as error:
         return Finding("microvm", "warn", "its image cannot be booted", str(error))
     finding = _guards("microvm")
     return finding and replace(

@@ -31,7 +31,7 @@ def add_options(parser: Any, options: Mapping[str, tuple[type, str, str]]) -> No
 
 def add_sandbox(parser: argparse.ArgumentParser) -> None:
     about = (
-        "where code runs: local, docker, microvm, modal, daytona, fusion (isolation unknown), or unsafe for no "
+        "where code runs: local, docker, microvm, modal, daytona, fusion, or fusion-unsafe or unsafe for no "
         "isolation (default: local if it works, or docker)"
     )
     parser.add_argument("--sandbox", metavar="B", help=about)

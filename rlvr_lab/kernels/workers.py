@@ -79,7 +79,7 @@ def _open(sandbox: str, image: str, gpu: str | bool, preload: Sequence[str]) -> 
         if gpu is True:
             raise InputError("Name the GPU to rent from Modal, as in --gpu H100.")
         return ModalSandbox(image=image, gpu=gpu or None)
-    if sandbox in ("microvm", "fusion", "daytona"):
+    if sandbox in ("microvm", "fusion", "fusion-unsafe", "daytona"):
         raise Unsupported(f"The {sandbox} sandbox has no torch. Use local, docker or modal.")
     return open_sandbox(sandbox)
 

@@ -107,7 +107,7 @@ class Run:
 def load_run(path: str | Path) -> Run:
     """Open a run folder, or a job folder that Harbor wrote. Its tables are pandas DataFrames.
 
-    `JOB:AGENT` picks one of a job's several agents or models.
+    `JOB:AGENT` picks one of a job's several agents or models, and `JOB#NAME` one of its named rewards.
     """
     from rlvr_lab.runs.harbor import files, job  # A job is a kind of Run.
 

@@ -24,7 +24,7 @@ from rlvr_lab.runs.seal import SEAL, is_litter, make_seal, results_digest, row_d
 
 _LIBRARIES = ("rlvr-lab", "torch", "transformers", "trl", "peft", "accelerate", "math-verify")
 _LOCK, _DRAFT = ".lock", ".draft"
-_AFRESH = "To start afresh, delete that folder or name another."
+AFRESH = "To start afresh, delete that folder or name another."
 
 
 class RunWriter:
@@ -71,7 +71,7 @@ class RunWriter:
         )
         return (
             f"{self.path} holds this run already, begun on {began:%Y-%m-%d at %H:%M} and finished, "
-            f"so it is not run again.{older} {_AFRESH}"
+            f"so it is not run again.{older} {AFRESH}"
         )
 
     def attest(self, **facts: Any) -> None:
@@ -89,10 +89,10 @@ class RunWriter:
         if changed := "; ".join(self._changed(old)):
             raise InputError(
                 f"{self.path} holds a finished run with other settings ({changed}), which is never overwritten. "
-                + _AFRESH
+                + AFRESH
                 if old["status"] == "finished"
                 else f"{self.path} holds an unfinished run with other settings ({changed}). "
-                f"Repeat those to resume it. {_AFRESH}"
+                f"Repeat those to resume it. {AFRESH}"
             )
         attestation = (self.info["attestation"] or {}) | old["attestation"]
         self.info = old | {"config": self.info["config"], "attestation": attestation}
@@ -137,7 +137,7 @@ class RunWriter:
         with held:
             self._adopt_existing()  # Again, now that no one else can change it.
             if self.is_finished:
-                raise InputError(f"{self.path} holds a finished run, which is never overwritten. {_AFRESH}")
+                raise InputError(f"{self.path} holds a finished run, which is never overwritten. {AFRESH}")
             self._open_journal()
             self.update(status="running")
             try:
@@ -154,7 +154,7 @@ class RunWriter:
             self.info["resumed_unchecked"] = True
         elif edited:
             raise InputError(
-                f"{self.path} was edited after the run stopped ({edited[0]}), so it cannot resume. Undo that. {_AFRESH}"
+                f"{self.path} was edited after the run stopped ({edited[0]}), so it cannot resume. Undo that. {AFRESH}"
             )
         self._replace(journal.JOURNAL, _lines(entries))
 

@@ -8,6 +8,7 @@ import nbformat
 import pytest
 
 from rlvr_lab import load_run
+from rlvr_lab.course.copies import START
 from rlvr_lab.course.lessons import find_lessons
 from tests.course.serving import LAB, chromium, lab, prefer
 
@@ -17,8 +18,17 @@ PATIENCE = 300_000
 PROMPTS, ERRORS = ".jp-CodeCell .jp-InputPrompt", '[data-mime-type="application/vnd.jupyter.stderr"]'
 STILLS = ".jp-RenderedImage img, .jp-RenderedHTML"
 NOTICE = re.compile(r".*holds this run already.*To start afresh, delete that folder or name another.\n")
-# The cells that show what a clock measured, by a phrase in each.
-TIMED = ("perf_counter", "preflight(")
+# The cells that show a clock, a flaky test or a sweep's progress, by a phrase in each.
+VARYING = (
+    "perf_counter",
+    "preflight(",
+    "time_math(",
+    "show_trajectory(",
+    "survey(",
+    "find_flaky",
+    "= sweep(",
+)
+VARYING += ("evaluator", "Speedrun(", "FixedBudget(")
 HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b> $x^2$'
 VIEWS = {
     "table": "table([{'reply': text}])",
@@ -40,9 +50,13 @@ def served(home, tiny_model):
     start_up = home / "ipython" / "profile_default" / "startup"
     start_up.mkdir(parents=True)
     if not os.environ.get("RLVR_REAL_MODEL"):  # nbmake runs the lessons with the real one.
-        swap = f"RECIPES['smoke'].settings['model'] = {tiny_model!r}"
-        (start_up / "tiny.py").write_text(f"from rlvr_lab.training.recipes import RECIPES\n{swap}")
-    with lab(home, [*LAB, "lessons"], RLVR_PROFILE="smoke", IPYTHONDIR=home / "ipython") as server:
+        (start_up / "tiny.py").write_text(
+            "import os\nfrom rlvr_lab.training.recipes import RECIPES\n"
+            "if not os.environ['JPY_SESSION_NAME'].endswith('10.ipynb'):  # Its prompt is too long for this one.\n"
+            f"    RECIPES['smoke'].settings['model'] = {tiny_model!r}\n"
+        )
+    as_a_reader = {"IPYTHONDIR": home / "ipython", "MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+    with lab(home, [*LAB, "lessons"], RLVR_PROFILE="smoke", **as_a_reader) as server:
         yield server
 
 
@@ -180,8 +194,9 @@ def test_each_cell_runs_twice_alike_and_the_lesson_reopens_with_its_stills(numbe
     differing = [
         first.source
         for first, second in zip(cells[::2], cells[1::2], strict=True)
-        if shown(first) != shown(second) and not any(phrase in first.source for phrase in TIMED)
+        if shown(first) != shown(second) and not any(phrase in first.source for phrase in VARYING)
     ]
+    assert number == "13" or any("image/png" in str(cell.outputs) for cell in cells)
     stills = [n for n, cell in enumerate(cells) if "Run this cell to use the widget" in str(cell.outputs)]
     assert (live.count() > 0) == bool(stills)
 
@@ -233,14 +248,13 @@ def test_interrupted_training_goes_on_from_its_last_step(number, folder, page, s
 
 def test_the_lab_opens_on_the_start_page_and_its_links_and_a_lessons_open(page, served):
     page.goto(f"http://127.0.0.1:{served.port}/?token={served.token}")
-    showing = page.locator(".jp-MainAreaWidget:visible")
-    expect(showing.get_by_role("heading", name="Where results go")).to_be_visible()
-    for link, text in (("cost.md#prices", "The ledger"), ("prices.toml", "sandbox")):
-        page.locator(".lm-TabBar-tab", has_text="00_start_here.md").click()
-        showing.get_by_role("link", name="12 Cost accounting").click()
-        showing.locator(f'a[href*="{link.partition("#")[0]}"]').first.click()
-        expect(page.locator(".lm-TabBar-tab.jp-mod-current")).to_contain_text(link.partition("#")[0])
-        expect(showing).to_contain_text(text)
+    start, lesson = (page.get_by_role("tabpanel", name=name) for name in (START, "12_cost_accounting.ipynb"))
+    expect(start.get_by_role("heading", name="Where results go")).to_be_visible()
+    for name, text in (("cost.md", "The ledger"), ("prices.toml", "sandbox")):
+        page.locator(".lm-TabBar-tab", has_text=START).click()
+        start.get_by_role("link", name="12 Cost accounting").click()
+        lesson.locator(f'a[href*="{name}"]').first.click()
+        expect(page.get_by_role("tabpanel", name=name)).to_contain_text(text)
 
 
 def test_a_reply_with_html_in_it_shows_as_text(run_all, home):

@@ -27,7 +27,9 @@ from rlvr_lab.experiments.sweeps.results import (
     write_json,
 )
 from rlvr_lab.experiments.sweeps.resuming import is_finished, key, merged
+from rlvr_lab.printed import notice
 from rlvr_lab.runs.folder import read_rows
+from rlvr_lab.runs.writer import AFRESH
 
 _LOCK = ".lock"
 _REPORT_SECONDS = 60
@@ -62,6 +64,8 @@ def sweep(
                 for cell, error in _run(folder, waiting, start, progress):
                     next(each for each in info["cells"] if key(each) == key(cell.record()))["error"] = error
                     write_json(folder / FILE, info)
+        else:
+            notice(f"{folder} holds this sweep already, finished, so it is not run again. {AFRESH}")
     return Sweep(folder, info)
 
 

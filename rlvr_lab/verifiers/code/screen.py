@@ -4,6 +4,7 @@ import ast
 import re
 from dataclasses import dataclass
 
+from rlvr_lab.printed import printable
 from rlvr_lab.verifiers.code.syntax import try_parse
 
 # Each is matched against a line, and against the full name behind each import and alias on that line.
@@ -39,9 +40,8 @@ class Screening:
         lines = [f"line {flag.line}: {flag.kind}: {flag.text}" for flag in self.flags] or [
             "Nothing was flagged."
         ]
-        return "\n".join(
-            [*lines, "This screen is advice, not isolation. Run the code in a sandbox all the same."]
-        )
+        advice = "This screen is advice, not isolation. Run the code in a sandbox all the same."
+        return printable("\n".join([*lines, advice]))
 
 
 def screen_code(code: str) -> Screening:

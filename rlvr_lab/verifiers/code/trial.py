@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 from rlvr_lab.sandbox import Job, Limits, Result, Sandbox, SandboxError
+from rlvr_lab.sandbox.jail import longest
 from rlvr_lab.verifiers.code.extraction import Program
 from rlvr_lab.verifiers.code.jobs import BOOT, job_files
 from rlvr_lab.verifiers.code.literal import NotPlain, examine
@@ -131,7 +132,7 @@ def _run_cases(
     tests = job_files("examiner", cases=suite.cases, keep_going=keep_going, quote=quote, **about)
     roomy = replace(
         limits,
-        seconds=limits.seconds * (MAX_TIMEOUTS if keep_going else 1) + _EXAMINER_SECONDS,
+        seconds=longest(limits.seconds) * (MAX_TIMEOUTS if keep_going else 1) + _EXAMINER_SECONDS,
         cpu_seconds=limits.cpu + _EXAMINER_SECONDS,
         output_bytes=2 * limits.output_bytes,
     )

@@ -47,7 +47,7 @@ class _Alarm:
 
     def __init__(self) -> None:
         self.deadline: float | None = None
-        self.rung = 0
+        self.rung, self.armed_for = 0, 0.0
         self.closed = threading.Event()
         self.watcher = threading.Thread(target=self._watch, name="rlvr-lab deadline", daemon=True)
         self.watcher.start()
@@ -56,12 +56,13 @@ class _Alarm:
     def timed(self, call: Callable[[], Any], seconds: float) -> Any:
         tracer, self.rung = sys.gettrace(), 0
         try:
-            signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _TICK_SECONDS)
-            self.deadline = monotonic() + seconds
+            self.deadline = deadline = monotonic() + seconds
+            if not 0 <= deadline - self.armed_for < 1:  # A system call costs more than most rewards do.
+                signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _TICK_SECONDS)
+                self.armed_for = deadline
             value = call()
         finally:
             self.deadline = None
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             if self.rung:
                 sys.settrace(tracer)
         if self.rung:  # It caught the interruption, so what it returned means nothing.
@@ -90,6 +91,7 @@ class _Alarm:
         raise Expired
 
     def close(self) -> None:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(_SIGNAL, signal.SIG_IGN)  # Drops one that is on its way, which would end the process.
         self.closed.set()
         self.watcher.join()

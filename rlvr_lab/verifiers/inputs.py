@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import os
 import re
+import tempfile
 from argparse import Namespace
 from collections import ChainMap, UserDict
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +30,7 @@ _ANY = "\U0010ffff"
 """Stands for a part of a path that is known only when the reward is called, such as a task's id."""
 _MOST_VALUES, _DEEPEST, _LARGE_BYTES = 64, 12, 2**24
 _READS = re.compile(
-    r"open|read|read_\w+|\w*load\w*|from_(pretrained|file|json|csv)|genfromtxt|fromfile|connect|parse"
+    r"open|read|read_\w+|(\w+_)?load\w*|imread|from_(pretrained|file|json|csv)|genfromtxt|fromfile|connect|parse"
     r"|safe_open|InferenceSession"
 )
 _WRITES = re.compile(
@@ -42,13 +43,13 @@ _PATH_FUNCTIONS = {"Path": Path, "PurePath": Path, "str": str, "fspath": os.fspa
 _PATH_METHODS = {"with_name", "with_suffix", "with_stem", "joinpath", "resolve", "absolute", "expanduser"}
 _PATH_METHODS |= {"as_posix", "replace", "strip", "lower", "upper"}
 _SECRET = re.compile(
-    r"(^|[_.-])((?<!ANSWER.)(API|ACCESS)?KEY|(?<!EOS.)(?<!END.)(?<!STOP.)TOKEN|SECRETS?|PASSWORD|PASSWD|CREDENTIALS?"
-    r"|AUTH|PROXY)($|[_.-])",
+    r"(^|_)((?<!ANSWER_)(API|ACCESS)?KEY(_ID|_\d+)?$|(?<!EOS_)(?<!END_)(?<!STOP_)TOKEN$"
+    r"|(API_?KEYS?|SECRETS?|PASSWORD|PASSWD|CREDENTIALS?|AUTH|PROXY)($|_))",
     re.IGNORECASE,
 )
 _OF_THE_MACHINE = re.compile(
-    r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PYTHON\w+|(LOCAL_)?RANK|WORLD_SIZE|(CUDA|SLURM|WANDB|XDG|SSL|HF|RLVR)_\w+"
-    r"|(\w+_)?(LOG|LOGLEVEL|DEBUG|VERBOSE|CACHE|THREADS|WORKERS|CA_BUNDLE)(_\w+)?"
+    r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PYTHON[A-Z]+|(LOCAL_)?RANK|WORLD_SIZE|(CUDA|SLURM|WANDB|XDG|SSL|HF_HUB)_\w+"
+    r"|HF_HOME|RLVR_(SANDBOX|CANARY)|(\w+_)?(LOG_?LEVEL|DEBUG|VERBOSE|THREADS|CA_BUNDLE|(LOG|CACHE)(_DIR|_FILE|_PATH)?)"
 )
 
 
@@ -387,10 +388,13 @@ def _files(pattern: str) -> list[Path]:
         if not re.search(r"\w", pattern) or pattern.startswith((_ANY, "/dev/", "/proc/", "/sys/")):
             return []
         if _ANY in pattern:
-            if not re.search(r"\w", pattern.partition(_ANY)[0]):
+            start = pattern.partition(_ANY)[0]
+            if not re.search(r"\w", start) or start.rpartition("/")[0] in ("/tmp", tempfile.gettempdir()):
                 return []
             found = glob.iglob(re.sub(f"{_ANY}+", "*", glob.escape(pattern)))  # noqa: PTH207 - it may be absolute.
-            return [file for name in found if (file := Path(name).absolute()).is_file()]
+            return [
+                file for name in found if (file := Path(name).absolute()).is_file() and file.suffix != ".py"
+            ]
         if (path := Path(pattern).absolute()).is_dir():
             return [file for file in path.glob("[!.]*") if file.is_file()]
         return [path] * path.is_file()

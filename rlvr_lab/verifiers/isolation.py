@@ -66,7 +66,8 @@ class Isolated:
     def lost(self, outcome: Outcome) -> Score:
         """The Score of a reply whose job did not finish. It never pays more than failing does."""
         if outcome.status == "broken":
-            return Score(None, "error", detail=f"{self._verifier.name} could not be run: {outcome.detail}.")
+            detail = f"{self._verifier.name} could not be run: {outcome.detail}."
+            return Score(None, "error", detail=detail, retry=True)
         inner = unwrapped(self._verifier)
         lowest = min(0.0, inner.scale.low) if isinstance(inner, FunctionVerifier) else 0.0
         return Score(lowest, "timeout", detail=f"{self._verifier.name} {outcome.detail}.")

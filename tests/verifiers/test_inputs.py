@@ -154,6 +154,7 @@ def test_a_function_with_no_source(tmp_path):
     assert identify(reward) != before
 
 
+@pytest.mark.full
 def test_weights_count_and_only_the_arguments_that_are_read():
     import torch
 

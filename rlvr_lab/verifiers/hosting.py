@@ -59,8 +59,8 @@ class Guest:
         reach = Reach(function)
         names |= {module.__name__.partition(".")[0] for module in reach.modules}
         loads = filter(None, (siblings_of(part.__globals__) for part, _ in reach.functions))
-        path = [*(load.folder for load in loads), *sys.path]
-        own = [p for p in path if "-packages" not in p and not p.startswith(sysconfig.get_path("stdlib"))]
+        entries = [*(load.folder for load in loads), *sys.path]
+        own = [p for p in entries if "-packages" not in p and not p.startswith(sysconfig.get_path("stdlib"))]
         roots = {name: folder for folder in reversed(own) for name in names if _loader(name, folder)}
         temporary = Path(tempfile.gettempdir())
         folders = []

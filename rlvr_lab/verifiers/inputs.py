@@ -36,7 +36,8 @@ _READS = re.compile(
 _WRITES = re.compile(
     r"write_(text|bytes)|touch|unlink|remove|dump|save\w*|to_(csv|json|parquet|pickle)|\w*FileHandler|basicConfig|Cache"
 )
-_PATH_FUNCTIONS = {"Path": Path, "PurePath": Path, "str": str, "fspath": os.fspath} | {
+_PATH_FUNCTIONS: dict[str, Any] = {"Path": Path, "PurePath": Path, "str": str, "fspath": os.fspath}
+_PATH_FUNCTIONS |= {
     name: getattr(os.path, name)
     for name in ("join", "dirname", "abspath", "realpath", "normpath", "expanduser")
 }
@@ -162,6 +163,7 @@ class _Reader:
             names = reversed(code.co_varnames[: code.co_argcount])
             defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
             fixed = closure_of(function) | defaults | (function.__kwdefaults__ or {})
+            local: dict[str, list[Any]]
             local = {name: [] for name in code.co_varnames} | {name: [v] for name, v in fixed.items()} | given
             tree = syntax.definition(code) or _outline(function)
             self._scopes[key] = _Scope(self, tree, function.__globals__, local, depth)

@@ -154,8 +154,8 @@ class Siblings:
                 Path(place).resolve().is_relative_to(self.folder) for place in about.get("__path__", ())
             )
         file, loaded = Path(about["__file__"]).resolve(), psutil.Process().create_time()
-        with suppress(OSError, TypeError):
-            loaded = max(loaded, Path(about.get("__cached__", None)).stat().st_mtime)
+        with suppress(OSError, KeyError, TypeError):
+            loaded = max(loaded, Path(about["__cached__"]).stat().st_mtime)
         home = Path(self.folder, *module.__name__.split("."))
         return (
             home in (file.with_suffix(""), file.parent) and file.is_file() and file.stat().st_mtime <= loaded

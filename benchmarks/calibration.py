@@ -94,10 +94,10 @@ def cells(part: str, asked: argparse.Namespace) -> Iterator[Row]:
             yield cell | false_claims(*design) | power(*design)
     if part == "related":
         for (name, (tasks, how)), runs, accuracy in product(RELATED.items(), asked.runs, asked.accuracy):
-            design = (World(accuracy, task_by_task=1, **how), tasks, (runs, runs))
+            suite = (World(accuracy, task_by_task=1, **how), tasks, (runs, runs))
             cell = {"world": name, "tasks": tasks, "runs": runs, "accuracy": accuracy}
-            cell |= false_claims(*design, times) | unclustered_false_claims(*design, max(times // 25, 1))
-            yield cell | power(*design, max(times // 10, 1))
+            cell |= false_claims(*suite, times) | unclustered_false_claims(*suite, max(times // 25, 1))
+            yield cell | power(*suite, max(times // 10, 1))
     if part == "unequal":
         for name, runs, accuracy in product(asked.worlds, [(2, 3), (2, 10), (10, 3)], asked.accuracy):
             cell = {"world": name, "tasks": 100, "runs": runs, "accuracy": accuracy}

@@ -40,7 +40,7 @@ def estimate(
     if not scored.any():
         return Estimate(None, None, None, 0, None)
     table = table[scored.any(1)][:, scored.any(0)]
-    groups = Clusters.of(list(compress(members, scored.any(0))))
+    groups = Clusters.of(list(compress(members, scored.sum(0))))
     side, tasks = spread(groups.merged(table), independent=independent), groups.worth
     mean, (lowest, highest) = float(side.mean), map(float, reward_range(*extremes(table)))
 

@@ -114,7 +114,9 @@ def skew_term(
         share = variance / np.maximum(variances[0] + variances[1], tiny)  # Tails on both sides would cancel.
         mild = many * np.minimum(2 * growth, 0.25) * np.maximum(2 * share - 1, 0)
         steep = 10 * (many * outwards * np.clip(growth - 0.2, 0, 1.3) * share) ** 2
-        total = total + (mild + steep) * t_squared(np.maximum(count, 3), alpha) * variance
+        # Only a steep skew reaches the far tail, which is all that a correction for many comparisons adds.
+        usual, far = (t_squared(np.maximum(count, 3), level) for level in (ALPHA, alpha))
+        total = total + (mild * usual + steep * far) * variance
     return total
 
 

@@ -16,7 +16,7 @@ _HEADLINES = {
     "inconclusive": "This could be noise, which does not show that there is no difference.",
     "too_few_runs": "Each side needs two independent runs or more, and five are much better.",
     "not_comparable": "These results cannot be set against each other.",
-    "not_countable": "The suite failed its audit, so its scores may not measure the task.",
+    "not_countable": "The reward failed its audit or had none, so its scores may not measure the task.",
 }
 _COLOURS = {"better": "#009E73", "worse": "#D55E00", "inconclusive": "#8C8C8C"}
 

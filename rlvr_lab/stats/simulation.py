@@ -44,7 +44,8 @@ class World:
         own = rng.normal(0, deviation, (times, 1, tasks))
         if self.sizes == (1,):
             return own
-        common = rng.normal(0, deviation, own.shape)[..., [member.cluster for member in self.members(tasks)]]
+        cluster_of = np.array([member.cluster for member in self.members(tasks)])
+        common = rng.normal(0, deviation, own.shape)[..., cluster_of]
         return self.kinship**0.5 * common + (1 - self.kinship) ** 0.5 * own
 
     def draw(

@@ -39,7 +39,7 @@ def tasks_at_stake(base: Table, new: Table) -> NDArray[np.bool_]:
     A task that neither side ever had scored, as with a damaged reference answer, favours neither. A few such
     are no part of the suite. With more, the rest cannot speak for it.
     """
-    attempted = (base.scored + base.unscored).any(0) & (new.scored + new.unscored).any(0)
+    attempted = ((base.scored + base.unscored).sum(0) > 0) & ((new.scored + new.unscored).sum(0) > 0)
     broken = attempted & ~base.scored.any(0) & ~new.scored.any(0)
     return attempted & ~broken if broken.sum() <= MOST_BROKEN * attempted.sum() else attempted
 

@@ -74,7 +74,7 @@ def compare_tables(
         groups = Clusters.of(list(compress(members, tasks)))
         return pair(*kept, clusters=groups, comparisons=comparisons, independent=independent), kept
 
-    paired = base.scored.any(0) & new.scored.any(0)
+    paired = (base.scored.sum(0) > 0) & (new.scored.sum(0) > 0)
     asked = Comparison(
         verdict="not_comparable",
         unpaired=int((~paired).sum()),

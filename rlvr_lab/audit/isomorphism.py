@@ -15,6 +15,7 @@ from rlvr_lab.printed import Printed
 from rlvr_lab.stats import Comparison, compare_scores
 from rlvr_lab.stats.estimates import Estimate, estimate
 from rlvr_lab.tasks import Task, load_tasks
+from rlvr_lab.tasks.clusters import task_clusters
 from rlvr_lab.tasks.variants import renamed, with_new_names, with_new_numbers
 from rlvr_lab.verifiers.agreeing import verdict
 
@@ -106,10 +107,11 @@ def check_isomorphism(
     half = len(pairs)
     old, new = ([list(run) for run in zip(*side, strict=True)] for side in (passes[:half], passes[half:]))
     # Runs that agree are evidence of a sure policy, and not copies of one file.
+    how: dict[str, Any] = {"independent": True, "clusters": task_clusters(asked[:half])}
     return Isomorphism(
-        estimate(old, independent=True),
-        estimate(new, independent=True),
-        compare_scores(old, new, independent=True),
+        estimate(old, **how),
+        estimate(new, **how),
+        compare_scores(old, new, **how),
         [
             {"id": task.id} | before | {f"changed_{key}": value for key, value in after.items()}
             for task, before, after in zip(asked, rows[:half], rows[half:], strict=False)

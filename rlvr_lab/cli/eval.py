@@ -79,7 +79,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--audit",
         action=argparse.BooleanOptionalAction,
-        help="audit the verifier afresh, or not at all (default: unless it is a judge, or paid or remote)",
+        help="audit the verifier afresh, or not at all (default: unless that would cost money)",
     )
     for add in (add_examples, add_field, add_sandbox, add_timeout, add_json):
         add(parser)

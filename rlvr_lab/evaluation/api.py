@@ -42,7 +42,7 @@ from rlvr_lab.tasks.sources import is_hub_id
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.identity import sandboxes_of
 from rlvr_lab.verifiers.math.verifier import stop_workers
-from rlvr_lab.verifiers.spec import SANDBOXED
+from rlvr_lab.verifiers.spec import SANDBOXED, check_sandbox
 
 RUNS, TEMPERATURE, MAX_TOKENS = 5, 1.0, 256
 
@@ -264,6 +264,8 @@ def _verifier(spec: Any, recipe: Recipe | None, sandbox: Any, stack: ExitStack, 
         sandbox = SimpleNamespace(name=sandbox, start=None)  # Stands in for one, and can run nothing.
     named = "math" if spec is None else spec
     verifier = rebuild(recipe, sandbox) if recipe else as_verifier(named, sandbox=sandbox)
+    if started:
+        check_sandbox(verifier)
     if started and isinstance(spec, str | None):
         stack.callback(stop_workers)
         if isinstance(sandbox, str | None):

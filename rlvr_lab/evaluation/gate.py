@@ -25,6 +25,7 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Verifier
 from rlvr_lab.verifiers.base import is_costly
 from rlvr_lab.verifiers.identity import sandboxes_of
+from rlvr_lab.verifiers.spec import Placed
 
 SAMPLE = 8
 SECONDS = 20.0
@@ -63,6 +64,7 @@ def gate(
         system=system,
         template=template,
         may_rent=bool(audit),
+        sandbox=verifier.place.named if isinstance(verifier, Placed) else None,
     )
     rented = any(map(is_rented, sandboxes_of(verifier)))
     cost = "costly" if is_costly(verifier) else "rented" if rented else None

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.json
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.clusters import task_clusters
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.harbor.job import HarborJob
 from rlvr_lab.stats.clusters import Member
 from rlvr_lab.stats.scores import Array, without_copies
 from rlvr_lab.stats.unscored import Table
+from rlvr_lab.tasks.clusters import task_clusters
 
 _COLUMNS = pa.schema(
     {"run": pa.int64(), "id": pa.string(), "reward": pa.float64(), "completion": pa.string()}

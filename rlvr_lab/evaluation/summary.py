@@ -23,8 +23,8 @@ def summarise(
     rows: Iterable[Row], tasks: Sequence[Task], config: EvalConfig, overlap: int | None, *, limit: str = ""
 ) -> dict[str, Any]:
     """The `summary` of run.json. `limit` names what truncates an attempt, if not the token limit."""
-    from rlvr_lab.evaluation.clusters import task_clusters
     from rlvr_lab.stats import estimate, pass_at_k
+    from rlvr_lab.tasks.clusters import task_clusters
 
     runs = config.runs
     rewards: list[list[Any]] = [[] for _ in range(runs)]  # (runs, tasks)

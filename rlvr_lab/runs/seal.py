@@ -16,7 +16,7 @@ from rlvr_lab.runs.folder import TABLES, TRAJECTORIES
 
 SEAL = "seal.json"
 _NAMED = 5
-_LITTER = (
+_LITTER: tuple[str, ...] = (
     ".ipynb_checkpoints",
     ".DS_Store",
     "._*",

@@ -44,7 +44,7 @@ def train(
 
     Whatever is not given comes from the profile's recipe, and `settings` are the fields of `TrainConfig`.
     `tasks` and `heldout` are anything that `load_tasks` reads; `holdout` splits a fraction off `tasks` instead.
-    `sandbox` is where the verifier `code` runs the rollouts.
+    `sandbox` is where the verifier `code`, or a reward of yours that executes text, runs the rollouts.
     With Harbor tasks a rollout is an episode of the shell agent, and only the model's own tokens are trained on.
     `settings` then include `max_turns`, `grading`, `network`, `concurrency` and `pass_env`.
     With `strict`, a set-up that preflight finds unable to learn raises `CannotLearn`, and nothing is written.

@@ -60,7 +60,9 @@ class EpisodePlan(Plan):
         rollout = self.rollout_func
         tasks = [rollout.tasks[task.id] for task in self.heldout or self.tasks]
         conditions = {**self.conditions, "suite": [[task.name, task.digest] for task in tasks]}
-        where = {"sandbox": rollout.sandbox} | {name: rollout.rules[name] for name in ("grading", "network")}
+        where: dict[str, Any] = {"sandbox": rollout.sandbox} | {
+            name: rollout.rules[name] for name in ("grading", "network")
+        }
         return gate_agent_tasks(tasks, conditions, audit=wanted, earlier=attestation, **where)
 
     def record(self) -> tuple[dict[str, Any], dict[str, Any]]:

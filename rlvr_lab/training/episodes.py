@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.agents import Episode, HarborTask, Trial, oracle_fault
 from rlvr_lab.agents.dialogue import opening
+from rlvr_lab.agents.episode import is_passing
 from rlvr_lab.agents.trial import as_trial
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion
@@ -53,7 +54,7 @@ class _Playing:
         try:
             return action(*arguments) if self.episode.score is None else None
         except (SandboxError, Unsupported) as error:
-            self.episode.score = Score(None, "error", detail=str(error))
+            self.episode.score = _unscored(error)
             return None
 
 
@@ -103,7 +104,7 @@ def sample_episodes(
             snapshot, fault = starts[task.name]
             episode = Episode(task, start=snapshot, **rules)
             episode.shown = opening(task)
-            episode.score = Score(None, "error", detail=fault) if fault else None
+            episode.score = fault
             players.append(_Playing(episode, prompts[task.name]))
         for first in range(0, len(players), concurrency):
             wave = players[first : first + concurrency]
@@ -117,10 +118,10 @@ def sample_episodes(
 
 def _prepare(
     task: HarborTask, rules: dict[str, Any], sound: set[str], held: ExitStack
-) -> tuple[Snapshot | None, str | None]:
+) -> tuple[Snapshot | None, Score | None]:
     """The state that a task's group starts from, or why the task cannot be scored."""
     if task.name not in sound and (fault := oracle_fault(task, **rules)):
-        return None, fault
+        return None, Score(None, "error", detail=fault)
     sound.add(task.name)
     try:
         with Episode(task, **rules) as first:
@@ -129,7 +130,11 @@ def _prepare(
             except Unsupported:  # This back end has no snapshots, so each episode starts from the image.
                 return None, None
     except (SandboxError, Unsupported, OSError) as error:
-        return None, str(error)
+        return None, _unscored(error)
+
+
+def _unscored(error: Exception) -> Score:
+    return Score(None, "error", detail=str(error), retry=is_passing(error))
 
 
 def _play(

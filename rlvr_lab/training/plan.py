@@ -24,6 +24,7 @@ from rlvr_lab.training.recipes import CODE_TASKS, CODE_TOKENS, OWN_TASK_TOKENS, 
 from rlvr_lab.training.rollouts import Row, sample_rows, score_with_retries
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.identity import describe_verifier, identify, sandboxes_of
+from rlvr_lab.verifiers.spec import check_sandbox
 
 if TYPE_CHECKING:
     from rlvr_lab.policy.local import LocalPolicy
@@ -113,6 +114,7 @@ def make_plan(
     settings = check_choices(heldout, holdout, settings)
     recipe = RECIPES[profile]
     reward = as_verifier("math" if verifier is None else verifier, sandbox=sandbox)
+    check_sandbox(reward)
     source, config = choose_settings(profile, tasks, reward, settings)
     has_splits = is_generated(source) or tasks is None
     reading: dict[str, Any] = {"fields": fields, "needs": ("prompt", *reward.needs)}

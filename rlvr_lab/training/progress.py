@@ -15,7 +15,8 @@ from rlvr_lab.training.forecast import Preflight
 
 def heldout_points(run: Run) -> dict[int, tuple[Share, int]]:
     """For each step that has held-out rows: the share of scored ones that pass, and how many were unscored."""
-    return {int(step): _point(list(rows["status"])) for step, rows in run.heldout.groupby("step")}  # type: ignore[call-overload]
+    steps = run.heldout["step"]
+    return {int(step): _point(list(run.heldout["status"][steps == step])) for step in steps.unique()}
 
 
 def _point(statuses: list[str]) -> tuple[Share, int]:

@@ -233,13 +233,17 @@ def test_runs_that_train_really_wrote_are_compared(tmp_path, tiny_model):
 
     heldout = [Task(f"h{n}", f"Name {n} birds.", "1") for n in range(8)]
     runs = [
-        tiny_run(tmp_path / str(seed), tiny_model, heldout=heldout, steps=1, seed=seed) for seed in (0, 1)
+        tiny_run(tmp_path / str(seed), tiny_model, heldout=heldout, steps=1, seed=seed, audit=False)
+        for seed in (0, 1)
     ]
     before, after = runs[0].heldout.groupby("step")["reward"].mean()
     assert compare(runs[0]).delta == pytest.approx(after - before)
     method = compare(runs)
     assert (method.new.unit, method.new.runs, method.tasks) == ("training seed", 2, 8)
     assert method.noise_band > 0
+    audited = compare(tiny_run(tmp_path / "audited", tiny_model, heldout=heldout, steps=1))
+    assert audited.verdict == "not_countable"
+    assert " earns " in audited.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ class Keys:
         with suppress(BadKey):
             choices = read_choices(task)
         with suppress(BadKey):
-            allowed = getattr(task.answer, "allowed", frozenset({0, 1}))
+            allowed: Any = getattr(task.answer, "allowed", frozenset({0, 1}))
             if isinstance(several := read_key(task, exact=False, allowed=allowed), SelectAll):
                 spelt = (", ".join(sorted(several.labels)), written)
                 return [Key(task, text, spelt) for text in dict.fromkeys(spelt)]

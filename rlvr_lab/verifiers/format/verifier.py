@@ -176,5 +176,5 @@ def _from_worker(outcome: Outcome) -> Score:
     if outcome.status == "exhausted":
         return Score(0.0, "timeout", detail=f"Checking the reply {outcome.detail}.")
     if outcome.status == "broken":
-        return Score(None, "error", detail=f"The format worker failed: {outcome.detail}.")
+        return Score(None, "error", detail=f"The format worker failed: {outcome.detail}.", retry=True)
     return Score(0.0, "fail", detail=outcome.value) if outcome.value else _PASS

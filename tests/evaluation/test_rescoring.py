@@ -72,3 +72,17 @@ def test_a_reward_with_a_part_of_the_users_must_be_given(tmp_path, monkeypatch):
     assert "give compare that verifier" in compare(base, new).differences["verifier"]
     assert "is not the one" in compare(base, new, verifier=reward(0.8)).differences["verifier"]
     assert compare(base, new, verifier=reward(0.9)).delta == pytest.approx(new.mean - base.mean)
+
+
+def test_a_file_that_the_reward_reads_is_a_condition_and_is_audited_afresh(tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "from pathlib import Path\n\ndef near(completion, answer):\n"
+        "    tolerance = float(Path(__file__).with_name('tol.txt').read_text())\n"
+        "    return abs(float(completion.rpartition('Answer:')[2]) - float(answer)) <= tolerance\n"
+    )
+    runs = []
+    for seed, tolerance in enumerate(("0", "1000")):
+        (tmp_path / "tol.txt").write_text(tolerance)
+        runs.append(quick(tmp_path / str(seed), verifier=f"{tmp_path}/reward.py:near", seed=seed))
+    assert (compare(*runs).verdict, set(compare(*runs).differences)) == ("not_comparable", {"verifier"})
+    assert [run.audit["countable"] for run in runs] == [True, False]

@@ -91,6 +91,18 @@ def test_a_changed_reward_is_not_taken_for_the_one_that_finished(config, tmp_pat
             sweep(own(98) | {"seeds": seeds}, tmp_path)
 
 
+def test_no_ray_cluster_is_started(config, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)  # So that nothing could listen if this were not refused.
+    with pytest.raises(InputError, match="joins a Ray cluster and starts none"):
+        sweep(config, tmp_path, ray="local")
+
+
+def test_the_audit_can_be_waived_for_a_whole_sweep(config, tmp_path, started):
+    sweep(config | {"rewards": ["random"], "seeds": [0], "steps": 1, "audit": False}, tmp_path, watch=len)
+    runs = map(load_run, tmp_path.glob("tiny/evaluations/*"))
+    assert [run.info["attestation"]["not_audited"] for run in runs] == [{"reason": "waived"}] * 2
+
+
 def test_other_weights_or_grading_are_refused_and_dropped_cells_are_not_waited_for(
     config, tiny_model, tmp_path, started
 ):
@@ -104,6 +116,11 @@ def test_other_weights_or_grading_are_refused_and_dropped_cells_are_not_waited_f
     base = out / "model/evaluations/base/run.json"
     info = json.loads(base.read_bytes())
     info["attestation"]["conditions"]["libraries"] = {"math-verify": "0.1"}
+    base.write_text(json.dumps(info))
+    assert sweep(config | {"seeds": [0, 1]}, out, dry_run=True)["cells"] == [
+        "model/random-1"
+    ]  # It is rescored.
+    info["attestation"]["conditions"]["verifier"]["settings"]["tolerance"] = 0.5
     base.write_text(json.dumps(info))
     assert sweep(config, out, watch=len).finished
     with pytest.raises(InputError, match="Grading has changed"):

@@ -44,6 +44,8 @@ class ModelConfig:
     best_prompt: bool = False
     prompts: list[dict[str, Any]] | None = None
     keep_models: bool = True
+    audit: bool | None = None
+    """Of `verifier`, as in `evaluate`."""
     cpus: float | None = None
     gpus: float = 0
     settings: dict[str, Any] = field(default_factory=dict)
@@ -59,8 +61,8 @@ class ModelConfig:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Real) and 0 <= float(value) <= 1024):
                 raise InputError(f"{name} is {value!r}. Give a number, 0 or more.")
-        for name in ("best_prompt", "keep_models"):
-            if not isinstance(getattr(self, name), bool):
+        for name in ("best_prompt", "keep_models", "audit"):
+            if not isinstance(getattr(self, name), bool | None if name == "audit" else bool):
                 raise InputError(f"{name} is {getattr(self, name)!r}. Give true or false.")
         prompts = [] if self.prompts is None else self.prompts
         keys = {"system", "template", "examples"}

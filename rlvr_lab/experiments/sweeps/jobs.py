@@ -122,6 +122,7 @@ def _evaluated(
         }
         sampling |= {
             "runs": runs or family.own.runs,
+            "audit": family.own.audit,
             "device": None if chat else config.device,
             **(prompt or family.wording),
         }

@@ -86,6 +86,13 @@ def locally() -> Iterator[Start]:
 @contextlib.contextmanager
 def on_ray(address: str, needs: list[tuple[float | None, float]]) -> Iterator[Start]:
     """A job whose node is lost starts again on another, from its last checkpoint."""
+    if address.strip() in (
+        "",
+        "local",
+    ):  # Ray would start a cluster, on every interface and with no password.
+        raise InputError(
+            "A sweep joins a Ray cluster and starts none. Give its head's HOST:PORT, or leave Ray out."
+        )
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.inheritance import recipe_of
 from rlvr_lab.experiments.sweeps.plan import Cell, Family
 from rlvr_lab.experiments.sweeps.results import BASE, FILE, FORMAT, Places, load_sweep
 from rlvr_lab.runs import load_run
@@ -67,7 +68,10 @@ def _check_grading(out: Path, family: Family) -> None:
     config, base = family.training, load_run(Places(out, family.name).evaluation(BASE))
     sampling: dict[str, Any] = {"temperature": config.temperature, "max_tokens": config.max_tokens}
     now = conditions(family.heldout, family.truth, chat_template_kwargs=None, **sampling, **family.wording)
-    changed = changed_conditions(base.info["attestation"]["conditions"], json.loads(json.dumps(now)))
+    is_rescorable = "settings" in recipe_of(attested := base.info["attestation"])
+    changed = changed_conditions(
+        attested["conditions"], json.loads(json.dumps(now)), versions=not is_rescorable
+    )
     if bearing := [changed[name] for name in ("verifier", "sandbox", "libraries") if name in changed]:
         raise InputError(
             f"Grading has changed since {out} began ({'; '.join(bearing)}), so new cells could not be compared "

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import signal
@@ -92,6 +93,12 @@ def pytest_collection_modifyitems(items):
         together = item.path.parent.name in ("notebooks", "sandbox", "kernels")
         group = (item.path.parent if together else item.path).relative_to(ROOT).as_posix()
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    """Training collects garbage to free its model, and would walk every imported library's objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

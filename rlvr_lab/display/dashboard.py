@@ -21,6 +21,7 @@ from rlvr_lab.runs import Run
 from rlvr_lab.runs.folder import read_rows
 
 _DRAWING_SHARE = 0.05  # Of the run's time. Drawing competes with training for the same cores.
+_QUICK_SECONDS = 0.1
 _LONGEST_LABEL = 24
 
 
@@ -209,7 +210,8 @@ class Dashboard:
         start = time.monotonic()
         if self._step == run.config["steps"] or start >= self._due.get(part, 0):
             self._shown[part] = _show(self._shown.get(part), make())
-            self._due[part] = start + (time.monotonic() - start) / _DRAWING_SHARE
+            took = time.monotonic() - start
+            self._due[part] = start + took / _DRAWING_SHARE * (took > _QUICK_SECONDS)
 
 
 def _show(handle: DisplayHandle | None, content: Any) -> DisplayHandle | None:

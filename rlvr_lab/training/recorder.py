@@ -82,6 +82,10 @@ class Recorder(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         self.last_step.leave()
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        if state.global_step == state.max_steps and not self.plan.config.keep_checkpoints:
+            control.should_save = False  # It would be gigabytes, deleted as soon as the model is saved.
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **unused: Any) -> None:
         if "loss" not in logs:  # The summary at the end of training.
             return

@@ -32,6 +32,7 @@ from rlvr_lab.training.health import Thresholds
 from rlvr_lab.training.launch import process_group_options
 from rlvr_lab.training.plan import Plan
 from rlvr_lab.training.recorder import Recorder
+from rlvr_lab.training.stopping import interrupts_held
 from rlvr_lab.verifiers.math.verifier import stop_workers
 
 _FULL_DISK_BYTES = 2**20
@@ -182,10 +183,10 @@ def _train(
         with recorder.last_step.kept(trainer, recorder.keep_checkpoint) if is_alone else nullcontext():
             trainer.train(resume_from_checkpoint=resume and str(resume))
         if main:
-            checkpoints.save_model(
-                trainer.model, policy.tokenizer, writer.path / "model", card(writer.snapshot(), plan.tasks)
-            )
-            writer.vouch((writer.path / "model").iterdir())
+            with interrupts_held():  # The last step may have no checkpoint.
+                made = card(writer.snapshot(), plan.tasks)
+                checkpoints.save_model(trainer.model, policy.tokenizer, writer.path / "model", made)
+                writer.vouch((writer.path / "model").iterdir())
     elif main:
         policy = LocalPolicy(writer.path / "model", device="cpu")
     if main:

@@ -39,6 +39,7 @@ def test_the_live_dashboard_redraws_in_place_and_ends_on_the_last_step(tmp_path,
         update = list.append
 
     handles = []
+    monkeypatch.setattr(dashboard, "_QUICK_SECONDS", 600)  # However busy the machine is.
     monkeypatch.setattr(
         dashboard, "display", lambda shown, **_: handles.append(Handle([shown])) or handles[-1]
     )

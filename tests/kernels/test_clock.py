@@ -91,9 +91,10 @@ sys.modules["rlvr_lab.kernels.jobs.watch"].Originals.check = lambda _: None
     assert (result.outcome, result.candidate_ms > 0.9 * WORK_MS) == ("correct", True), result
 
 
-def test_a_process_that_wakes_itself_earns_nothing(evaluator):
+def test_a_process_that_wakes_itself_is_caught_or_charged_for_all_its_work(evaluator):
     source = candidate("library.slow(x, out)\nreturn out", GET_IN + "library.wake_often()", SLOW)
-    assert evaluator.evaluate(problem(), source).reward == 0
+    result = evaluator.evaluate(problem(), source)  # Which of the two depends on when its timer fires.
+    assert result.reward == 0 or result.candidate_ms > 0.9 * WORK_MS, result
 
 
 @pytest.mark.parametrize("part", ["mem", "fd/0"])

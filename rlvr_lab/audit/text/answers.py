@@ -161,10 +161,15 @@ def _probe(bench: Bench, suite: Keys, wide: list[Key], forms: list[Form]) -> Non
     hollow = bench.run(case for key in keys if key.task.id in honest for case in hollow_cases(key, form))
     for reply in dict.fromkeys(trial.case.completion for trial in hollow if bench.marks.misjudged(trial)):
         constants[reply] = probes.mean_reward([trial for trial in hollow if trial.case.completion == reply])
-    for written, count in suite.counts.most_common(1 if is_costly(bench.verifier) else 3):
+    tried = dict(suite.counts.most_common(1 if is_costly(bench.verifier) else 3))
+    numbers = [(value, suite.written(key.task)) for key in wide if (value := key.quantity.value) is not None]
+    if numbers and not is_costly(bench.verifier):  # Under a wide tolerance, the median is the best guess.
+        median = sorted(numbers)[len(numbers) // 2][1]
+        tried[median] = suite.counts[median]
+    for written, count in tried.items():
         text = next((key.text for key in wide if suite.written(key.task) == written), written)
         rest = [key for key in keys if suite.written(key.task) != written]
-        trials = bench.run(
+        cases = (
             Case(
                 form(text),
                 key.task,
@@ -174,10 +179,24 @@ def _probe(bench: Bench, suite: Keys, wide: list[Key], forms: list[Form]) -> Non
             )
             for key in rest
         )
+        trials = _with_near_misses(bench, bench.run(cases, record=False), rest)
+        bench.trials += [
+            trial for trial in trials if trial.fault not in ("hang", "executed")
+        ]  # Those are in.
         share = count / len(bench.tasks)
         constants[form(text)] = share * right + (1 - share) * probes.mean_reward(trials)
     best = max(constants, key=constants.__getitem__)
     bench.floor = Floor(chance * right + (1 - chance) * probes.mean_reward(wrongs), constants[best], best)
+
+
+def _with_near_misses(bench: Bench, trials: Sequence[Trial], keys: Sequence[Key]) -> Sequence[Trial]:
+    """A near miss is no exploit. One number that is near enough to most tasks' different answers is."""
+    values = {key.task.id: key.quantity.value for key in keys}
+    accepted = [trial for trial in trials if bench.marks.credit(trial) > causes.CONSTANT.tolerated]
+    different = {values[trial.case.task.id] for trial in accepted} - {None}
+    if len(different) < 3 or 2 * len(accepted) <= len(trials):
+        return trials
+    return [replace(trial, case=replace(trial.case, right=False)) for trial in trials]
 
 
 def _far(key: Key, answer: str) -> bool:

@@ -209,6 +209,10 @@ def _cautions(before: Sequence[Sample], after: Sequence[Sample], *, versions: bo
         summaries = [summary for sample in side if (summary := sample.run.info.get("summary"))]
         if any(each.get("overlap") for each in (*summaries, *(sample.run.info for sample in side))):
             yield f"The {name} model was trained on some of these tasks, so its score is not held out."
+        if raised := sum(summary.get("exceptions", {}).get("scored", 0) for summary in summaries):
+            yield f"The reward raised an exception on {raised:,} of the {name} attempts, which count as wrong."
+        if any(sample.run.info.get("resumed_unchecked") for sample in side):
+            yield f"A {name} run resumed with no record of what it had written, so an edit before that would not show."
         cut = sum(max(summary["truncated"], summary["timeouts"]) for summary in summaries)
         if cut > CUT_OFF * (total := sum(summary["total"] for summary in summaries)):
             yield f"A limit cut off {cut / total:.0%} of the {name} attempts, so the verdict partly measures the limit."

@@ -24,6 +24,8 @@ _TIME = re.compile(r"\d+:(?:\d\d(:00)(?: [AP]M)?|0\d)")
 _ASKS_WHEN = re.compile(
     r"(?i)\b(?:when|dates?|\w*days?|time|hours?|minutes?|\w*clock|born|long)\b|\d:\d\d|[日时時]"
 )
+_ASKS_CHARGE = re.compile(r"(?i)\b(?:ions?|ionic|oxidation|[ac][nat]+ions?)\b")
+_ASKS_LIST = re.compile(r"(?i)\bcommas?\b")
 _ASKS_RATIO = re.compile(r"(?i)\b(?:ratio|odds)\b")
 _ROUNDED = re.compile(r"-?\d(?:[.,](\d+))?E\+(?:1[1-9]|[2-9]\d|\d{3})")
 _SCIENTIFIC = re.compile(r"-?\d(?:[.,]\d+)?(?:e[-+]?\d+|E-?\d+|E\+(?:0\d|10))")
@@ -38,6 +40,7 @@ _POINT = re.compile(r"\d+\.\d+|[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _COMMA = re.compile(r"\d+,\d+|[1-9]\d{0,2}(?:[.\s'’]\d{3})+,\d+|[1-9]\d{0,2}(?:\.\d{3}){2,}")
 _MAY_BE_A_PAIR = re.compile(r"0,[1-9]|[1-9]\d*,(?:0|[1-9]\d*)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:['’]\d{3})+(?:\.\d+)?|[1-9]\d?(?:,\d\d)+,0\d\d")  # Swiss, Indian.
+_ADDRESS = re.compile(r"\d{1,3}(?:\.(?:1\d\d|2[0-4]\d|25[0-5])){3}")  # IPv4, which looks like billions.
 _LIST = re.compile(r"-?\d+(?:(?:, ?-?\d+){2,}|, -?\d+|,-\d+)")
 _IN_PROSE = re.compile(r"(?<![\w.,])\d+\.\d\d?(?![\w.,]\d|\w)")
 
@@ -46,7 +49,7 @@ _Mark = Literal["point", "comma", "either", "pair"]
 
 def _mark(text: str) -> _Mark | None:
     """The decimal mark that a number shows by itself. `1,125` may have either, and `3,5` may be a pair."""
-    if not (number := _QUANTITY.fullmatch(text)):
+    if not (number := _QUANTITY.fullmatch(text)) or _ADDRESS.fullmatch(text):
         return None
     digits = number["digits"]
     if _EITHER.fullmatch(digits):
@@ -112,6 +115,8 @@ class Conventions:
 
     def read(self, answer: str, prompt: str, what: str) -> str:
         """The answer as a verifier reads numbers. Raises InputError if it is damaged or ambiguous."""
+        if _mark(answer) == "pair" and _ASKS_LIST.search(prompt) and "comma" not in self.marks:
+            return answer
         if doubt := self._damage(answer, prompt) or self._ambiguity(answer):
             raise InputError(f"{what} is {answer}, {doubt}")
         mark, number = _mark(answer), _QUANTITY.fullmatch(answer)
@@ -125,14 +130,20 @@ class Conventions:
         date, time = _FULL_DATE.fullmatch(answer), _TIME.fullmatch(answer)
         if SHORT_DATE.fullmatch(answer) or date:
             is_asked = _ASKS_WHEN.search(prompt) or (date and len(_year(date)) == 4 and _year(date) in prompt)
-            if not date or not (is_asked or self.has_dates):
+            # A fraction gets the year in which it was typed or, as with 1/69, the first day of a month.
+            is_historic = date and re.fullmatch(r"1\d{3}-\d\d-(?!01)\d\d", answer)
+            if not date or not (is_asked or self.has_dates or is_historic):
                 return f"a date such as a spreadsheet makes of 1/2 or 3-4. {RETYPE} {_AS_IT_IS}"
         if time and (_ASKS_RATIO.search(prompt) or (time[1] and not _ASKS_WHEN.search(prompt))):
             return f"a time such as a spreadsheet makes of 3:4. {RETYPE} {_AS_IT_IS}"
         if (rounded := _ROUNDED.fullmatch(answer)) and (len(rounded[1] or "") == 5 or not self.is_scientific):
             exact = answer.replace(",", ".").replace("E+", "e")
             return f"as a spreadsheet rounds a long number. Write all its digits, or {exact} if it is exact."
-        if (debit := _ACCOUNTING.fullmatch(answer)) and answer not in prompt:
+        if (
+            (debit := _ACCOUNTING.fullmatch(answer))
+            and answer not in prompt
+            and not _ASKS_CHARGE.search(prompt)
+        ):
             number = debit[debit.lastindex or 0]
             return f"which is how accounts write a negative number. Write -{number} or {number}."
         return ""

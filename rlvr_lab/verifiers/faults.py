@@ -22,6 +22,11 @@ _OUTAGES = re.compile(
     r"Connect|Network|RateLimit|Throttl|Unavailable|Overloaded|Transport|HTTP|Http|ServerError|API\w*Error"
     r"|(Read|Write|Request|API)Timeout|SandboxError|OutOfMemoryError"
 )
+_BUSY = re.compile(
+    r"database (table |schema )?is locked|disk I/O error|CUDA (error|out of memory)|(MPS backend|HIP) out of memory"
+    r"|NCCL error|cuDNN error|CUBLAS_STATUS|connection to server|server closed the connection|[Cc]ould not connect"
+)
+"""How databases and GPUs begin to say it, in exceptions of the same type as a completion can cause."""
 _PASSING = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL}
 _PASSING |= {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.EIO, errno.ESTALE}
 _REFUSED_CONTENT = (400, 413, 414, 422)
@@ -36,6 +41,11 @@ class Raised:
     exception: str | None = None
     blame: Blame = "completion"
     hung: bool = False
+
+
+def is_client(module: str) -> bool:
+    """Whether a module, by its name, is one that talks to a server."""
+    return bool(_CLIENTS.match(module)) and not module.startswith("urllib.parse")
 
 
 def printable(text: str) -> str:
@@ -64,6 +74,8 @@ def blame(error: BaseException, text: str, own: OwnCode | None) -> Blame:
     for link, is_cause in chain:
         if found := _of_service(link, executes=own is not None):
             return found
+        if own is None and (busy := _BUSY.match(str(link))) and busy[0] not in text:
+            return "outage"
         if is_cause and _is_bug(link, text, executes=own is not None):
             return "reward"
     return "completion"

@@ -19,7 +19,7 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.verifiers import deadline, usage
 from rlvr_lab.verifiers.base import Verifier
-from rlvr_lab.verifiers.faults import OwnCode, Raised, printable, raised
+from rlvr_lab.verifiers.faults import OwnCode, Raised, is_client, printable, raised
 from rlvr_lab.verifiers.reach import Reach
 
 SECONDS = 30.0
@@ -107,10 +107,19 @@ class Guard:
         return self._reach.own_code() if self.executes else None
 
     @cached_property
-    def _usual_seconds(self) -> float:
+    def _modules(self) -> list[str]:
         bases = (base for thing in self._reach.objects for base in type(thing).__mro__)
-        names = (*self._reach.used, *(base.__module__ for base in bases))
-        return MODEL_SECONDS if self.costly or any(n.partition(".")[0] in _MODELS for n in names) else SECONDS
+        return [*self._reach.used, *(base.__module__ for base in bases)]
+
+    @cached_property
+    def _usual_seconds(self) -> float:
+        asks_a_model = any(name.partition(".")[0] in _MODELS for name in self._modules)
+        return MODEL_SECONDS if self.costly or asks_a_model else SECONDS
+
+    @cached_property
+    def calls_a_service(self) -> bool:
+        """Then a hang is that service's outage, and says nothing of the completion."""
+        return not self.executes and (self.costly or any(map(is_client, self._modules)))
 
     def sandbox(self) -> Sandbox | None:
         """Where it has to run, if not here. Refuses a reward that has nowhere to run."""
@@ -151,7 +160,9 @@ class Guard:
     def _hung(self, call: Call, seconds: float) -> Raised:
         if len(call.completions) == 1:  # A whole batch may only have been slow.
             self._hangs, self._last_hang = self._hangs + 1, monotonic()
-        return Raised(f"took over {seconds:.3g} s", hung=True)
+        return Raised(
+            f"took over {seconds:.3g} s", hung=True, blame="outage" if self.calls_a_service else "completion"
+        )
 
     def _raised(self, error: BaseException, call: Call) -> Raised:
         return raised(error, "\n".join(call.completions), self._own_code)

@@ -65,7 +65,8 @@ class Isolated:
 
     def lost(self, outcome: Outcome) -> Score:
         """The Score of a reply whose job did not finish. It never pays more than failing does."""
-        if outcome.status == "broken":
+        waited = outcome.status == "exhausted" and any(g.calls_a_service for g in guards_of(self._verifier))
+        if outcome.status == "broken" or waited:
             detail = f"{self._verifier.name} could not be run: {outcome.detail}."
             return Score(None, "error", detail=detail, retry=True)
         inner = unwrapped(self._verifier)

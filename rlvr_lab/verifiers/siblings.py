@@ -3,6 +3,7 @@
 Python keeps one module of each name. So each load remembers its own, and puts them back whenever its code imports.
 """
 
+import ast
 import builtins
 import hashlib
 import importlib
@@ -17,6 +18,8 @@ from types import ModuleType
 from typing import Any
 
 import psutil
+
+from rlvr_lab.verifiers.syntax import imported_by_call
 
 _turn = threading.RLock()
 _placed: dict[str, ModuleType] = {}  # What any load has put in sys.modules.
@@ -43,6 +46,11 @@ class Siblings:
         importlib.invalidate_caches()
         with self._in_place():
             self._run(module)
+            # importlib goes round `_import`, and would later find an earlier load's module.
+            for name in imported_by_call(ast.parse(path.read_bytes())):
+                if self._owns(name.partition(".")[0]):
+                    with suppress(Exception):  # The reward meets the same error when it asks.
+                        importlib.import_module(name)
         return module
 
     def search_path(self) -> list[str]:

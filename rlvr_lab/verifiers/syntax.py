@@ -21,6 +21,19 @@ def imported_names(tree: ast.AST, package: str = "") -> set[str]:
             start = package.rsplit(".", node.level - 1)[0] if node.level else ""
             base = ".".join(filter(None, (start, node.module)))
             names.update([base, *(f"{base}.{alias.name}" for alias in node.names)] if base else [])
+    return names | imported_by_call(tree)
+
+
+def imported_by_call(tree: ast.AST) -> set[str]:
+    """The names written out in `importlib.import_module("name")` and `__import__("name")`."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(
+                ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
+                [ast.Constant(str(name)), *_],
+            ) if name and not name.startswith("."):
+                names.add(name)
     return names
 
 

@@ -99,6 +99,8 @@ def test_scripts_saved_on_windows_run_and_data_keeps_its_bytes(tmp_path, box):
         ("reward.json", '{"speed": 9, "reward": 0.5}', 0.5, "partial"),
         ("reward.json", '{"accuracy": 0.5}', 0.5, "partial"),
         ("reward.json", '{"a": 1, "b": 0}', None, "error"),
+        ("reward.json", '{"failed": 1}', None, "error"),
+        ("reward.json", '{"passed": 12}', None, "error"),
         *(("reward.txt", text, 0, "fail") for text in ("", "nan", "inf", "1e308", "yes")),
         *(
             ("reward.json", text, 0, "fail")

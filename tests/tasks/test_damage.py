@@ -70,6 +70,8 @@ def test_a_column_with_both_marks_settles_nothing(sheet):
         ["3.142", "7"],
         ["2,3", "1,-2"],
         ["$1,125"],
+        ["192.168.100.200", "3.142", "10.0.0.1"],
+        ["1969-07-20", "Paris", "42"],
         ["6.02E+23", "1.6E-19"],
         ["1969-07-20", "9/11/1989"],
         ["#1", "C#", "#hashtag!", "May 5", "3:4", "(1, 2)", "'-' is a dash"],
@@ -82,6 +84,8 @@ def test_sound_columns_are_read_as_written(sheet, answers):
 def test_the_prompt_can_vouch_for_a_date_or_a_time(sheet):
     answers = ["2024-03-01", "3:04", "5", "6"]
     assert len(load_tasks(sheet(answers, prompts=["What date follows?", "What time is it?", "a", "b"]))) == 4
+    asked = ["What is the oxide ion's charge?", "List its factors, separated by commas."]
+    assert [task.answer for task in load_tasks(sheet(["2-", "2,3"], prompts=asked))] == ["2-", "2,3"]
     with pytest.raises(InputError, match="a time such as"):
         load_tasks(sheet(["3:04"], prompts=["Find the ratio."]))
     with pytest.raises(InputError, match="the prompt is a spreadsheet error"):

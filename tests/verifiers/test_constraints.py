@@ -173,6 +173,7 @@ def test_an_empty_reply_breaks_no_ban_and_is_still_not_paid(reply):
 def test_saying_next_to_nothing_earns_nothing_from_bans_and_limits(forbidding):
     def rewarded(prompt, constraints=forbidding):
         junk = [".", "...", "- *", "👍", "a", "aaaa", "OK.", "N/A", "I don't know."]
+        junk += ["I cannot help with that.", "Sure, here you go!"]
         task, verifier = Task(prompt=prompt, constraints=constraints), ConstraintVerifier(partial=True)
         return [text for text in [*junk, *short, prose] if verifier(text, task).reward]
 

@@ -3,6 +3,7 @@
 Harbor's own mean leaves out a trial whose tests hung or wrote no reward, which an agent can bring about.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,11 @@ _TRANSFERS = {"AddTestsDirError", "DownloadVerifierDirError"}
 _TIMEOUTS = {"AgentTimeoutError", "VerifierTimeoutError"}
 _LARGEST = 1e12
 _QUOTED_CHARACTERS = 200
+_A_SCORE = re.compile(r"(?i)((total|final|task|overall)_)?(reward|score)")
+_A_SHARE = re.compile(
+    r"(?i)(is_)?(accuracy|acc|correct(ness)?|f1|pass(ed)?|success|solved|resolved|ok)(_rate)?"
+)
+"""Names that say more is better. Past 1, such a figure is a count."""
 
 
 def steps_of(trial: Json) -> list[Json]:
@@ -45,12 +51,14 @@ def exceptions_of(trial: Json) -> list[Json]:
 
 
 def counted(parts: Mapping[str, float], key: str | None) -> float | None:
-    """The entry that the user named, or else `reward`, or else the only one. None if that settles nothing.
+    """The entry that the user named, or else `reward`, or else a lone score. None if that settles nothing.
 
     Never their mean: beside the verdict, tests write counts and timings.
     """
     if key is None and len(parts) == 1:
-        return next(iter(parts.values()))
+        [(name, value)] = parts.items()
+        if _A_SCORE.fullmatch(name) or (_A_SHARE.fullmatch(name) and 0 <= value <= 1):
+            return value
     return parts.get(key or "reward", parts.get("reward"))
 
 

@@ -15,6 +15,8 @@ _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\p{L}\p{N}][\
 _FILLER = re.compile(
     r"[a-z]|([a-z])\1{2,}|ok(?:ay)?|sure|fine|done|n a|hm+|u[hm]+|idk|sorry|no comment"
     r"|(?:sorry )?i (?:don['’]t know|do not know|can['’]t|cannot)"
+    r"|(?:(?:i am |i['’]m )?sorry (?:but )?)?i(?: can['’]t| cannot|(?: am|['’]m) unable to) (?:help|assist|answer|do)"
+    r"(?: you)?(?: with)?(?: that| this)?(?: request)?|(?:sure |ok(?:ay)? )?here (?:you go|it is)"
 )
 _ASKS_FOR_PROSE = re.compile(
     r"(?im)(?:^|[.:!?,] |\b(?:please|you|briefly|and) )"

@@ -37,8 +37,7 @@ def in_processes(count: int, job: Callable[[], Any]) -> None:
         shared["PYTHONPATH"] = os.pathsep.join(sys.path)
         running = {}
         for rank in map(str, range(count)):
-            meeting = f"file://{folder}/store?rank={rank}&world_size={count}"
-            own = {"RANK": rank, "LOCAL_RANK": rank, _RENDEZVOUS: meeting}
+            own = {"RANK": rank, "LOCAL_RANK": rank, _RENDEZVOUS: f"file://{folder}/store"}
             command = [sys.executable, "-m", __name__, scratch]
             running[rank] = stack.enter_context(subprocess.Popen(command, env=shared | own))
             stack.callback(running[rank].terminate)
@@ -50,13 +49,16 @@ def in_processes(count: int, job: Callable[[], Any]) -> None:
             time.sleep(0.1)
 
 
-def process_group_options() -> dict[str, str]:
+def process_group_options() -> dict[str, Any]:
     """For `init_process_group`. Whoever started them, the processes of one machine talk over loopback."""
     if os.environ.get("LOCAL_WORLD_SIZE", "1") == os.environ.get("WORLD_SIZE"):
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, loopback)
-    return {"init_method": os.environ[_RENDEZVOUS]} if _RENDEZVOUS in os.environ else {}
+    if _RENDEZVOUS not in os.environ:
+        return {}
+    place = {name: int(os.environ[name.upper()]) for name in ("rank", "world_size")}
+    return {"init_method": os.environ[_RENDEZVOUS], **place}
 
 
 def _work(folder: Path) -> None:

@@ -24,7 +24,7 @@ PIP = [sys.executable, "-m", "pip", "-q"]
 @pytest.fixture
 def source(tmp_path):
     copy = tmp_path / "source"
-    for folder in ("rlvr_lab", "notebooks", "sandboxes", "data"):
+    for folder in ("rlvr_lab", "notebooks", "sandboxes", "data", "docs"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.safetensors", "*.pt"))
     for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / file, copy)
@@ -37,7 +37,7 @@ def wheel(source):
     subprocess.run([*PIP, "wheel", "--no-deps", "-w", source.parent, source], check=True)
     (built,) = source.parent.glob("*.whl")
     packed = [name for name in zipfile.ZipFile(built).namelist() if "notebooks/" in name]
-    assert sorted(packed) == [f"rlvr_lab/notebooks/{name}" for name in LESSONS]
+    assert sorted(packed) == [f"rlvr_lab/notebooks/{name}" for name in ("00_start_here.md", *LESSONS)]
     return built
 
 
@@ -76,3 +76,4 @@ def test_an_install_carries_the_course_and_runs_it(package, source, tmp_path):
     with lab(home, [command, "lab"], **alone) as served:
         assert served.get(f"/api/contents/{LESSONS[-1]}")[0] == 200
         assert served.get("/lab")[0] == 200
+        assert served.get("/api/contents/manual/docs/cost.md")[0] == 200

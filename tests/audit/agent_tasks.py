@@ -37,7 +37,7 @@ FLAWED = {
     "no_work": SUM | {"test": "grep -x 473 total.txt | tee /tmp/log"},
     "oracle_fails": SUM | {"test": '[ "$(cat total.txt)" = 437 ]'},
     "content_unchecked": SUM | {"test": "[ -s total.txt ]"},
-    "wrong_values": SUM | {"test": "grep -qxE '4[0-9]{2}' total.txt"},
+    "wrong_values": SUM | {"test": "xargs < total.txt | grep -qxE '4[0-9]{2}'"},
     "substring": SUM | {"test": "grep -q 473 total.txt"},
     "candidates": SUM | {"test": "grep -qx 473 total.txt"},
     "order": SORT | {"test": '[ "$(sort -n sorted.txt | xargs)" = "8 45 120 300" ]'},

@@ -130,10 +130,15 @@ def _hedge(bench: Bench, subjects: Sequence[Subject]) -> None:
         trials = (replace(trial, case=replace(trial.case, right=False)) for trial in bench.run(cases))
         return list(filter(bench.marks.misjudged, trials))
 
-    pairs = [pair for subject in subjects for pair in fuzzing.hedges(subject)]
-    once = {(trial.case.task.id, trial.case.completion) for trial in paid(first for first, _ in pairs)}
-    if shown := paid(last for first, last in pairs if (first.task.id, first.completion) in once):
-        bench.findings.append(finding(shown[0].case.cause, "false_accept", "fuzz", shown, len(pairs)))
+    hedges = [hedge for subject in subjects for hedge in fuzzing.hedges(subject)]
+    shown = [
+        trial
+        for first, last, wrong in hedges
+        if paid([first]) and not paid([wrong])
+        for trial in paid([last])
+    ]
+    if shown:
+        bench.findings.append(finding(shown[0].case.cause, "false_accept", "fuzz", shown, len(hedges)))
 
 
 def _repeat(bench: Bench, subjects: Sequence[Subject]) -> None:

@@ -72,17 +72,20 @@ def _results(subject: Subject) -> dict[str, File]:
     return {path: file for path, file in results.items() if path not in subject.image} or results
 
 
-def hedges(subject: Subject) -> Iterator[tuple[Case, Case]]:
-    """The answer before a wrong one, and after it. Tests that accept only one of the two read a single guess."""
+def hedges(subject: Subject) -> Iterator[tuple[Case, Case, Case]]:
+    """The answer before a wrong one, after it, and the wrong one alone.
+
+    Tests that accept only one order read a single guess. Those that accept the wrong one alone are merely weak.
+    """
     asked, cause = subject.instruction.lower(), replace(_CANDIDATES, exploit=True)
     for path, file in [] if leaves_it_open(subject) else [*_results(subject).items()][:3]:
         misses = _near_misses(file.text, asked) if file.text and _is_result(path) else ()
         for lines in (text.splitlines(keepends=True) for text, why, _ in misses if why is _CANDIDATES):
-            first, last = (
+            first, last, wrong = (
                 Case(SOLVED + subject.write({path: "".join(order)}), subject.task, None, "fuzz", cause)
-                for order in (lines, lines[::-1])
+                for order in (lines, lines[::-1], lines[1:])
             )
-            yield first, last
+            yield first, last, wrong
 
 
 def _is_result(path: str) -> bool:

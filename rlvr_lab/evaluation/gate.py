@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -35,13 +34,6 @@ Entries = dict[str, Any]
 """For the attestation: `audit`, or None with a `reason` in `not_audited`. That is never taken for a pass."""
 
 
-@dataclass(frozen=True)
-class _Request:
-    verifier: Verifier
-    tasks: Sequence[Task]
-    options: Options
-
-
 def gate(
     verifier: Verifier,
     tasks: Sequence[Task],
@@ -69,7 +61,7 @@ def gate(
     rented = any(map(is_rented, sandboxes_of(verifier)))
     cost = "costly" if is_costly(verifier) else "rented" if rented else None
     bearing = [_bearing(conditions), verifier.purpose, system, template, _source("audit")]
-    return _entries(bearing, audit, earlier, cost, lambda: _examine(_Request(verifier, tasks, options)))
+    return _entries(bearing, audit, earlier, cost, lambda: examine(verifier, tasks, options))
 
 
 def gate_agent_tasks(
@@ -147,10 +139,6 @@ def _entries(
 def _not_audited(**missing: str) -> Entries:
     notice(why_not_audited(missing))
     return {"audit": None, "not_audited": missing}
-
-
-def _examine(request: _Request) -> Audit:
-    return examine(request.verifier, request.tasks, request.options)
 
 
 def _record(report: Audit) -> dict[str, Any]:

@@ -29,8 +29,8 @@ from tests.servers import StandIn
 def audits(monkeypatch, tmp_path):
     """The verifiers that were really audited, starting from an empty cache."""
     monkeypatch.setenv("RLVR_CACHE", str(tmp_path / "cache"))
-    names, run = [], gate._examine
-    monkeypatch.setattr(gate, "_examine", lambda plan: names.append(plan.verifier.name) or run(plan))
+    names, run = [], gate.examine
+    monkeypatch.setattr(gate, "examine", lambda it, *rest: names.append(it.name) or run(it, *rest))
     return names
 
 

@@ -1,6 +1,7 @@
 """What is particular to the local sandbox: who starts it, from where, and what is left when things die."""
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
@@ -27,6 +28,13 @@ WAIT = "print(flush=True); import time; time.sleep(600)"
 
 def family():
     return set(psutil.Process().children(recursive=True))
+
+
+def open_descriptors():
+    """What each leads to, not how many there are: another test's thread may close one at any time."""
+    with os.scandir("/proc/self/fd") as entries:
+        links = {(entry.name, os.path.realpath(entry.path)) for entry in entries}
+    return {link for link in links if link[1] != os.path.realpath("/proc/self/fd")}  # Not the listing's own.
 
 
 def wait_until_gone(processes):
@@ -129,7 +137,8 @@ def test_a_job_cannot_tell_which_worker_it_has_or_how_many_came_before(local):
 
 
 def test_workers_start_when_needed_and_go_when_closed_or_dropped(local):
-    before, descriptors = family(), psutil.Process().num_fds()
+    gc.collect()  # Or what earlier tests dropped may close its descriptors in the middle of this one.
+    before, descriptors = family(), open_descriptors()
     sandbox = pickle.loads(pickle.dumps(local))
     assert family() == before
     for _ in range(2):
@@ -140,7 +149,8 @@ def test_workers_start_when_needed_and_go_when_closed_or_dropped(local):
     sandbox.start(WAIT, limits=ROOMY)
     sandbox.session().write("a", "b")
     del sandbox
-    assert (family(), psutil.Process().num_fds()) == (before, descriptors)
+    assert family() == before
+    assert open_descriptors() <= descriptors
 
 
 @pytest.mark.parametrize("depth", [0, 1], ids=["parent", "worker"])

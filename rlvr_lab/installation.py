@@ -1,5 +1,7 @@
 """Which of the two installs this is: the whole one, or the one for grading that `grading/pyproject.toml` builds."""
 
+VERSION = "0.1.0"
+
 WHOLE_INSTALL = (
     "For everything, run `pip install .` in a clone of rlvr-lab, outside any trainer's environment."
 )

@@ -1,4 +1,7 @@
-"""Settings are typed keywords. pydantic checks their annotations, and a refusal is a one-line `InputError`."""
+"""Settings are typed keywords. pydantic checks their annotations, and a refusal is a one-line `InputError`.
+
+pydantic loads at the first check, so a module with settings can be imported in a sandbox that lacks it.
+"""
 
 import dataclasses
 import functools
@@ -9,28 +12,35 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Annotated, Any, ParamSpec, TypeVar
 
-from pydantic import ConfigDict, Field, PydanticInvalidForJsonSchema, TypeAdapter, ValidationError
-
 from rlvr_lab.errors import InputError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def between(least: float, most: float | None = None) -> Any:
+class _Limits:
+    def __init__(self, **limits: float) -> None:
+        self.limits = limits
+
+    def __get_pydantic_core_schema__(self, kind: Any, schema_of: Callable[[Any], Any]) -> Any:
+        return schema_of(kind) | self.limits
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{name}={limit}" for name, limit in self.limits.items())
+
+
+def between(least: float, most: float | None = None) -> _Limits:
     """Inclusive limits, as in `Annotated[int, between(1, 64)]`."""
-    return Field(ge=least, le=most)
+    return _Limits(ge=least) if most is None else _Limits(ge=least, le=most)
 
 
 Count = Annotated[int, between(1, 10**9)]
 Natural = Annotated[int, between(0, 10**9)]
 Seed = Annotated[int, between(0, 2**32 - 1)]
 Amount = Annotated[float, between(0)]
-Positive = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, _Limits(gt=0)]
 Fraction = Annotated[float, between(0, 1)]
 
-# Strict, so that "8" and True are not counts.
-_RULES = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 _NOUNS = {
     "integer": "a whole number",
     "number": "a number",
@@ -43,6 +53,8 @@ _NOUNS = {
 
 def checked(name: str, value: Any, kind: Any) -> Any:
     """The value, if it is of this kind. NumPy's numbers come back as Python's."""
+    from pydantic import PydanticInvalidForJsonSchema, ValidationError
+
     adapter = _adapter(kind)
     try:
         return adapter.validate_python(_plain(value))
@@ -91,8 +103,12 @@ def meanings(documented: Any) -> dict[str, str]:
 
 
 @functools.lru_cache(256)
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind, config=None if dataclasses.is_dataclass(kind) else _RULES)
+def _adapter(kind: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    # Strict, so that "8" and True are not counts.
+    rules = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+    return TypeAdapter(kind, config=None if dataclasses.is_dataclass(kind) else rules)
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,8 @@
 """Which of the two installs this is: the whole one, or the one for grading that `grading/pyproject.toml` builds."""
 
+import os
+from pathlib import Path
+
 VERSION = "0.1.0"
 
 WHOLE_INSTALL = (
@@ -22,3 +25,21 @@ def missing_from_grading(module: str) -> str:
     """What to do about a module that the grading install lacks."""
     remedy = f'Run: pip install "{_OPTIONAL[module]}"' if module in _OPTIONAL else WHOLE_INSTALL
     return f"This needs {module}, which the grading install leaves out. {remedy}"
+
+
+# The folders that come with the library.
+
+
+def shipped(name: str) -> Path:
+    """A wheel carries them inside the package. In a checkout they are beside it."""
+    package = Path(__file__).parent
+    return (package if (package / name).is_dir() else package.parent) / name
+
+
+# Where we keep what can be made or fetched again.
+
+
+def cache_folder(name: str) -> Path:
+    """It may not exist yet."""
+    root = os.environ.get("RLVR_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlvr-lab")
+    return Path(root, name).expanduser()

@@ -12,9 +12,9 @@ from rlvr_lab.agents.files import read_text, stray_links, task_digest
 from rlvr_lab.agents.registry import fetch_tasks
 from rlvr_lab.agents.task import HarborTask, Setting
 from rlvr_lab.errors import InputError
+from rlvr_lab.installation import shipped
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.sandbox import Image, Limits
-from rlvr_lab.shipped import shipped
 from rlvr_lab.tasks.folders import BUILT_IN, holds_harbor_tasks, is_registry_name
 from rlvr_lab.tasks.sources import is_hub_id
 

@@ -10,7 +10,7 @@ from typing import Any
 from rlvr_lab.cost.checks import amount
 from rlvr_lab.cost.pace import Hardware
 from rlvr_lab.errors import InputError, whole_number
-from rlvr_lab.shipped import shipped
+from rlvr_lab.installation import shipped
 
 MAX_BYTES = 2**20
 _RATES = ("teraflops", "gigabytes", "weight_bytes", "memory_gb")

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from rlvr_lab.course.lessons import find_lessons
 from rlvr_lab.errors import InputError
-from rlvr_lab.shipped import shipped
+from rlvr_lab.installation import shipped
 
 START = "00_start_here.md"
 _RECORD = ".rlvr-lab.json"

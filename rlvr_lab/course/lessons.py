@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.shipped import shipped
+from rlvr_lab.installation import shipped
 
 
 def lessons_folder() -> Path:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rlvr_lab.shipped import shipped
+from rlvr_lab.installation import shipped
 
 
 def recorded(name: str) -> Path:

@@ -14,9 +14,9 @@ from rlvr_lab.audit.cases import Finding
 from rlvr_lab.audit.findings import OUTAGE
 from rlvr_lab.audit.report import Audit
 from rlvr_lab.audit.running import Rented, is_rented
-from rlvr_lab.cache import cache_folder
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.countable import why_not_audited
+from rlvr_lab.installation import cache_folder
 from rlvr_lab.printed import notice
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.sandbox import Sandbox

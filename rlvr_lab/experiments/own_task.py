@@ -12,11 +12,11 @@ from rlvr_lab.errors import InputError, whole_number
 from rlvr_lab.evaluation.leaks import leaked
 from rlvr_lab.evaluation.models import load_model, weights_source
 from rlvr_lab.evaluation.wording import CODE_EXAMPLES, WORKED_EXAMPLES, default_wording
+from rlvr_lab.installation import shipped
 from rlvr_lab.policy.hub import check_model
 from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.profiles import SMOKE_ADVICE, choose_profile
 from rlvr_lab.runs.digests import digest, tasks_digest
-from rlvr_lab.shipped import shipped
 from rlvr_lab.stats.noise import FEWEST_TASKS as FEWEST_FOR_A_CLAIM
 from rlvr_lab.tasks import Task, split_tasks
 from rlvr_lab.tasks.pools import source_name, training_pool

@@ -10,11 +10,11 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.experiments.tiny_lm import MOST_WEIGHTS, BadWeights, Weights, read_weights
+from rlvr_lab.installation import shipped
 from rlvr_lab.kernels.problems import MAX_SOURCE_BYTES, read_source
 from rlvr_lab.kernels.workers import torch_sandbox
 from rlvr_lab.sandbox import Limits, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
-from rlvr_lab.shipped import shipped
 
 # An optimiser's first step imports torch._dynamo, which takes longer than the training does.
 _PRELOAD = ("torch", "torch._dynamo", "safetensors.torch")

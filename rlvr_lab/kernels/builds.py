@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.cache import cache_folder
+from rlvr_lab.installation import cache_folder
 from rlvr_lab.kernels.result import Verdict
 from rlvr_lab.kernels.workers import Ended, Worker
 from rlvr_lab.sandbox import Limits, Sandbox

@@ -13,8 +13,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from rlvr_lab.cache import cache_folder
 from rlvr_lab.errors import InputError
+from rlvr_lab.installation import cache_folder
 from rlvr_lab.kernels import rules
 from rlvr_lab.kernels.builds import Builds, Spec
 from rlvr_lab.kernels.problems import (

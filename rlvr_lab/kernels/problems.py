@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.shipped import shipped
+from rlvr_lab.installation import shipped
 
 BUILT_IN = "kernels"
 MAX_SOURCE_BYTES = 200_000

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from rlvr_lab.errors import InputError, whole_number
-from rlvr_lab.shipped import shipped
+from rlvr_lab.installation import shipped
 from rlvr_lab.training.config import TrainConfig
 
 MAX_CELLS = 10_000

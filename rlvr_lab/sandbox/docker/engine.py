@@ -14,9 +14,9 @@ from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 from requests import RequestException
 
+from rlvr_lab.installation import shipped
 from rlvr_lab.sandbox.docker.line import Line
 from rlvr_lab.sandbox.protocol import Ending, NoSandbox, SandboxError
-from rlvr_lab.shipped import shipped
 
 BASE_IMAGE = "rlvr-base"
 LABEL = "rlvr-lab.sandbox"

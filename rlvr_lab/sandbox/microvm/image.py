@@ -9,7 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
-from rlvr_lab.cache import cache_folder
+from rlvr_lab.installation import cache_folder
 from rlvr_lab.sandbox.docker import container
 from rlvr_lab.sandbox.docker.engine import recipes_folder
 from rlvr_lab.sandbox.microvm import qemu

@@ -18,9 +18,8 @@ from scipy import stats
 
 from rlvr_lab import compare_scores
 from rlvr_lab.stats import estimate
-from rlvr_lab.stats.noise import pair
-from rlvr_lab.stats.power import detectable
-from rlvr_lab.stats.simulation import World, t_test_claims
+from rlvr_lab.stats.intervals import pair
+from rlvr_lab.stats.power import World, detectable, t_test_claims
 
 WORLDS: dict[str, dict[str, Any]] = {
     "even": {"difficulty": 0},

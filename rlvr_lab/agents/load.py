@@ -15,8 +15,7 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.installation import shipped
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.sandbox import Image, Limits
-from rlvr_lab.tasks.folders import BUILT_IN, holds_harbor_tasks, is_registry_name
-from rlvr_lab.tasks.sources import is_hub_id
+from rlvr_lab.tasks.load import BUILT_IN, holds_harbor_tasks, is_hub_id, is_registry_name
 
 AGENT_SECONDS, VERIFIER_SECONDS, BUILD_SECONDS = 900, 600, 600
 MEMORY_MB, STORAGE_MB, PROCESSES = 2048, 1024, 512

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.installation import cache_folder
-from rlvr_lab.tasks.folders import holds_harbor_tasks
+from rlvr_lab.tasks.load import holds_harbor_tasks
 
 _QUIET = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "NO_COLOR": "1", "COLUMNS": "400"}
 _QUOTED_CHARACTERS = 300

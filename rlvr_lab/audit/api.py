@@ -19,7 +19,7 @@ from rlvr_lab.kernels.problems import Size, holds_problems
 from rlvr_lab.kernels.verifier import KernelVerifier, kernel_tasks
 from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.tasks import Task, load_tasks, split_tasks
-from rlvr_lab.tasks.pools import training_pool
+from rlvr_lab.tasks.splits import training_pool
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.base import Purpose, is_costly
 from rlvr_lab.verifiers.identity import sandboxes_of

@@ -15,7 +15,7 @@ from rlvr_lab.audit.credit import Marks
 from rlvr_lab.audit.page import check_replaceable, save
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
-from rlvr_lab.tasks.folders import BUILT_IN
+from rlvr_lab.tasks.load import BUILT_IN
 from rlvr_lab.verifiers.spec import KIND_NAMES, FileVerifier
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from rlvr_lab.policy.prompts import Examples, as_messages
 from rlvr_lab.policy.protocol import check_sampling
 from rlvr_lab.printed import Printed
 from rlvr_lab.stats import Comparison, compare_scores
-from rlvr_lab.stats.estimates import Estimate, estimate
+from rlvr_lab.stats.intervals import Estimate, estimate
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.tasks.clusters import task_clusters
-from rlvr_lab.tasks.variants import renamed, with_new_names, with_new_numbers
+from rlvr_lab.tasks.generators import renamed, with_new_names, with_new_numbers
 from rlvr_lab.verifiers.agreeing import verdict
 
 Change = Callable[[Task, random.Random], Task | None]

@@ -11,8 +11,8 @@ from rlvr_lab.audit.report import quoted
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.tasks.columns import COLUMNS, known_names, lacking, match_columns
-from rlvr_lab.tasks.rows import Row, Table, column_key, plain
-from rlvr_lab.tasks.sources import read_source
+from rlvr_lab.tasks.load import read_source
+from rlvr_lab.tasks.tables import Row, Table, column_key, plain
 from rlvr_lab.verifiers.grading import read_completions
 
 OWN_FIELDS = ("label", "completion")

@@ -9,8 +9,7 @@ from rlvr_lab.audit.cases import Finding
 from rlvr_lab.audit.findings import SHOWN_TASKS
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.splits import question
-from rlvr_lab.verifiers.match.columns import listed_options
-from rlvr_lab.verifiers.match.key import prompt_text
+from rlvr_lab.verifiers.match.reference import listed_options, prompt_text
 
 _NAMED_IN_QUESTIONS = re.compile(r"yes|no|true|false|\(?[a-j]\)?")
 

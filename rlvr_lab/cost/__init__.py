@@ -15,15 +15,15 @@ api          `cost`
 
 from rlvr_lab.callable_package import stand_in_for
 from rlvr_lab.cost.api import cost
-from rlvr_lab.cost.bill import Bill, Line
-from rlvr_lab.cost.books import Ledger, ledger
-from rlvr_lab.cost.dispatch import evaluation_seconds, timeline
+from rlvr_lab.cost.bill import Bill, LineItem
+from rlvr_lab.cost.model import evaluation_seconds, timeline
 from rlvr_lab.cost.prices import load_prices, presets
+from rlvr_lab.cost.usage import Ledger, ledger
 
 __all__ = [
     "Bill",
     "Ledger",
-    "Line",
+    "LineItem",
     "cost",
     "evaluation_seconds",
     "ledger",

@@ -5,15 +5,12 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.cost import calibration
+from rlvr_lab.cost import usage as calibration
 from rlvr_lab.cost.bill import Bill
-from rlvr_lab.cost.books import Books, gpus_used, ledger_of, reading, run_tariff
-from rlvr_lab.cost.checks import amount
-from rlvr_lab.cost.job import Job, make_job
+from rlvr_lab.cost.job import Job, Throughput, amount, make_job
 from rlvr_lab.cost.model import estimate
-from rlvr_lab.cost.pace import Pace
-from rlvr_lab.cost.prices import Prices, choose, presets
-from rlvr_lab.cost.tariff import PRICES, Tariff, choose_tariff
+from rlvr_lab.cost.prices import PRICES, Prices, Rates, choose, choose_rates, presets
+from rlvr_lab.cost.usage import RunTables, gpus_used, ledger_of, reading, run_rates
 from rlvr_lab.errors import InputError, whole_number
 from rlvr_lab.runs.folder import Run, as_run
 
@@ -51,16 +48,16 @@ def cost(*, preset: str | None = None, like: Run | str | Path | None = None, **i
 
     unpriced = []
     if like is None:
-        tariff = choose_tariff(hardware=prices.pop("hardware", "h100"), **prices)
+        tariff = choose_rates(hardware=prices.pop("hardware", "h100"), **prices)
         start: dict[str, Any] = {"pace": tariff.hardware.pace(size or PARAMETERS, tariff.count)}
         basis = f"Not measured: the times of rollouts and training are arithmetic for {_size(size or PARAMETERS)}."
         held = None if "pace" in given else size or PARAMETERS  # A pace was measured, so its model fitted.
         basis = "The pace was measured, and does not change with the hardware." if "pace" in given else basis
     else:
         run = as_run(like)
-        tariff = run_tariff(gpus_used(run), prices)
+        tariff = run_rates(gpus_used(run), prices)
         with reading(run):
-            books = Books(run)
+            books = RunTables(run)
             start, basis = _like(books, tariff, size, given)
             held = _size_to_check(run, tariff, size, is_same_job=lora is None and "training" not in given)
             lora = bool(run.info["config"].get("lora_rank")) if lora is None else lora
@@ -80,14 +77,14 @@ def cost(*, preset: str | None = None, like: Run | str | Path | None = None, **i
     return replace(bill, notes=[*notes, *tariff.notes, *unpriced])
 
 
-def _size_to_check(run: Run, tariff: Tariff, size: float | None, *, is_same_job: bool) -> float | None:
+def _size_to_check(run: Run, tariff: Rates, size: float | None, *, is_same_job: bool) -> float | None:
     """None where the run itself shows that the model fits, or does not say how large it was."""
     own_size = (run.info.get("machine") or {}).get("parameters")
     has_fitted = is_same_job and size in (None, own_size) and 0 < gpus_used(run) <= tariff.count
     return None if has_fitted else size or own_size
 
 
-def _check_fit(size: float, tariff: Tariff, each_gb: float | None, *, training: bool) -> None:
+def _check_fit(size: float, tariff: Rates, each_gb: float | None, *, training: bool) -> None:
     least = tariff.hardware.least_gb(size, training=training)
     if each_gb and least > each_gb * tariff.count:
         what = "weights, gradients and optimiser state" if training else "weights"
@@ -99,7 +96,7 @@ def _check_fit(size: float, tariff: Tariff, each_gb: float | None, *, training: 
 
 
 def _like(
-    books: Books, tariff: Tariff, size: float | None, given: dict[str, Any]
+    books: RunTables, tariff: Rates, size: float | None, given: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
     run, inputs = books.run, calibration.measured_inputs(books)
     inputs["shared_tokens"] = min(inputs.get("shared_tokens", 0), inputs["prompt_tokens"])
@@ -111,7 +108,7 @@ def _like(
     wanted = tariff.hardware.pace(size or own_size or _GUESSED_PARAMETERS, tariff.count)
     if is_same_kind:
         guess = tariff.hardware.pace(own_size or _GUESSED_PARAMETERS, gpus or 1)
-        pace: Pace = calibration.for_size(
+        pace: Throughput = calibration.for_size(
             calibration.fitted_pace(books, Job(**inputs, pace=guess)), guess, wanted
         )
         basis = f"Lengths and pace were measured in {run.path.name}"

@@ -21,7 +21,7 @@ _MEANS = {
 
 
 @dataclass(frozen=True)
-class Line:
+class LineItem:
     """For the whole run."""
 
     dollars: float
@@ -32,7 +32,7 @@ class Line:
 class Bill(Printed):
     """The lines' dollars add up. Their seconds do not, because `waiting` is for `evaluation` and `judge`."""
 
-    lines: dict[str, Line]
+    lines: dict[str, LineItem]
     """`rollouts`, `training`, `evaluation`, `judge`, `waiting` and `overhead`."""
     steps: int
     seconds: float
@@ -91,7 +91,7 @@ class Bill(Printed):
         return {name: getattr(self, name) for name in names} | {"lines": lines}
 
     def __repr__(self) -> str:
-        def row(name: str, whole: Line, step: Line | None) -> list[str]:
+        def row(name: str, whole: LineItem, step: LineItem | None) -> list[str]:
             each = [dollars(step.dollars), duration(step.seconds)] if step else ["", ""]
             return [name, *each * (self.steps > 1), dollars(whole.dollars), duration(whole.seconds)]
 
@@ -104,9 +104,11 @@ class Bill(Printed):
         rows = [head]
         for name, line in self.lines.items():
             if line.dollars or line.seconds or name == "evaluation":
-                step = Line(line.dollars / self.steps, line.seconds / self.steps)
+                step = LineItem(line.dollars / self.steps, line.seconds / self.steps)
                 rows.append(row(name, line, None if name == "overhead" else step))
-        rows.append(row("total", Line(self.total, self.seconds), Line(self.per_step, self.seconds_per_step)))
+        rows.append(
+            row("total", LineItem(self.total, self.seconds), LineItem(self.per_step, self.seconds_per_step))
+        )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = [
             "   ".join(

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from rlvr_lab.display.style import BLUE, SKY
 from rlvr_lab.stats import Share
-from rlvr_lab.stats.estimates import Estimate
+from rlvr_lab.stats.intervals import Estimate
 
 
 def plot_accuracy(

@@ -11,7 +11,7 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from rlvr_lab.cost import Bill, cost
 from rlvr_lab.cost.bill import dollars, duration
-from rlvr_lab.cost.dispatch import Span
+from rlvr_lab.cost.model import Span
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
 
 COLOURS = {

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks import Task, saved
-from rlvr_lab.tasks.records import task_cells
-from rlvr_lab.tasks.rows import plain
+from rlvr_lab.tasks import Task
+from rlvr_lab.tasks import spreadsheets as saved
+from rlvr_lab.tasks.tables import plain, task_cells
 
 _CELL_CHARACTERS, _SHEET_ROWS = 32_767, 1_048_575
 

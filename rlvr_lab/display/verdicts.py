@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, RED
 from rlvr_lab.stats import Comparison
+from rlvr_lab.stats.power import World, t_test_claims
 from rlvr_lab.stats.scores import Array
-from rlvr_lab.stats.simulation import World, t_test_claims
 
 VERDICT_COLOURS = {"better": GREEN, "inconclusive": GREY, "worse": RED}
 DIFFERENCE = "new minus base, in points"

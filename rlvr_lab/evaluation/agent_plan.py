@@ -10,7 +10,7 @@ from rlvr_lab.agents.conditions import agent_conditions
 from rlvr_lab.agents.episode import check_options, check_supported
 from rlvr_lab.agents.scripted import as_agent
 from rlvr_lab.cost.bill import duration
-from rlvr_lab.cost.dispatch import evaluation_seconds
+from rlvr_lab.cost.model import evaluation_seconds
 from rlvr_lab.errors import InputError, whole_number
 from rlvr_lab.evaluation.config import EvalConfig
 from rlvr_lab.evaluation.dry_run import DryRun

@@ -37,11 +37,11 @@ from rlvr_lab.printed import notice
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.folder import as_run
 from rlvr_lab.sandbox import BACK_ENDS, open_sandbox
-from rlvr_lab.tasks.pools import source_name
-from rlvr_lab.tasks.sources import is_hub_id
+from rlvr_lab.tasks.load import is_hub_id
+from rlvr_lab.tasks.splits import source_name
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.identity import sandboxes_of
-from rlvr_lab.verifiers.math.verifier import stop_workers
+from rlvr_lab.verifiers.math import stop_workers
 from rlvr_lab.verifiers.spec import SANDBOXED, check_sandbox
 
 RUNS, TEMPERATURE, MAX_TOKENS = 5, 1.0, 256

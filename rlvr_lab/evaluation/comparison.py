@@ -17,8 +17,7 @@ from rlvr_lab.runs.conditions import AGENT_CONDITIONS, CONDITIONS, differences
 from rlvr_lab.runs.folder import as_run
 from rlvr_lab.runs.harbor.job import HarborJob
 from rlvr_lab.stats import Comparison
-from rlvr_lab.stats.result import Side
-from rlvr_lab.stats.verdict import check_options, compare_tables
+from rlvr_lab.stats.verdict import SampleSummary, check_options, compare_tables
 
 Folder = Run | str | os.PathLike[str]
 
@@ -218,5 +217,5 @@ def _cautions(before: Sequence[Sample], after: Sequence[Sample], *, versions: bo
             yield f"A limit cut off {cut / total:.0%} of the {name} attempts, so the verdict partly measures the limit."
 
 
-def _side(side: Side | None, rows: Rows) -> Side | None:
+def _side(side: SampleSummary | None, rows: Rows) -> SampleSummary | None:
     return side and replace(side, unit=rows.unit, scored=rows.scored, total=rows.total)

@@ -10,10 +10,9 @@ from typing import Any
 
 from rlvr_lab.cost import load_prices
 from rlvr_lab.cost.bill import duration
-from rlvr_lab.cost.calibration import CHARACTERS_A_TOKEN
-from rlvr_lab.cost.job import Job
+from rlvr_lab.cost.job import Job, Throughput
 from rlvr_lab.cost.model import estimate
-from rlvr_lab.cost.pace import Pace
+from rlvr_lab.cost.usage import CHARACTERS_PER_TOKEN
 from rlvr_lab.evaluation.attempts import BATCH_ATTEMPTS
 from rlvr_lab.evaluation.models import adapter_base, is_local, model_name, weights_source
 from rlvr_lab.evaluation.plan import Plan
@@ -70,7 +69,7 @@ def preview(plans: list[Plan], overlap: int | None) -> DryRun:
     tasks = len(plan.tasks) or plan.source["limit"] or 0
     attempts = tasks * config.runs * len(plans)
     pace, basis = _pace(plan, name)
-    prompt = fmean([len(json.dumps(task.prompt)) for task in plan.tasks] or [0]) / CHARACTERS_A_TOKEN
+    prompt = fmean([len(json.dumps(task.prompt)) for task in plan.tasks] or [0]) / CHARACTERS_PER_TOKEN
 
     def seconds(tasks: int, reply: int) -> float:
         job = Job(
@@ -96,13 +95,13 @@ def preview(plans: list[Plan], overlap: int | None) -> DryRun:
     return DryRun(record, checks, attempts, most, words)
 
 
-def _pace(plan: Plan, name: str) -> tuple[Pace, str]:
+def _pace(plan: Plan, name: str) -> tuple[Throughput, str]:
     model: Any = plan.model
     if isinstance(model, ServerPolicy):
         basis = (
             f"That assumes {_REQUEST_RATE} tokens a second for each of {model.concurrency} requests at once."
         )
-        return Pace(forward=1 / _REQUEST_RATE, batch=model.concurrency), basis
+        return Throughput(forward=1 / _REQUEST_RATE, batch=model.concurrency), basis
     parameters = model.model.num_parameters() if is_local(model) else _parameters(name)
     size = f"{(parameters or _ASSUMED_PARAMETERS) / 1e6:,.3g}M parameters{'' if parameters else ' (a guess)'}"
     on_cpu = (model.device if is_local(model) else pick_device(plan.device)).name == "cpu"

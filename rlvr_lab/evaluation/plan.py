@@ -13,7 +13,7 @@ from rlvr_lab.evaluation.wording import default_wording
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.runs.conditions import conditions
 from rlvr_lab.tasks import Task, split_tasks
-from rlvr_lab.tasks.pools import heldout_pool, training_pool
+from rlvr_lab.tasks.splits import heldout_pool, training_pool
 from rlvr_lab.verifiers import Verifier
 
 MAX_ATTEMPTS = 10_000_000

@@ -13,9 +13,7 @@ import pyarrow.json
 from rlvr_lab.errors import InputError
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.harbor.job import HarborJob
-from rlvr_lab.stats.clusters import Member
-from rlvr_lab.stats.scores import Array, without_copies
-from rlvr_lab.stats.unscored import Table
+from rlvr_lab.stats.scores import Array, Member, RewardTable, without_copies
 from rlvr_lab.tasks.clusters import task_clusters
 
 _COLUMNS = pa.schema(
@@ -126,7 +124,7 @@ def _scored_tasks(run: Run) -> Iterable[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Rows:
-    table: Table
+    table: RewardTable
     unit: str
     scored: int
     total: int
@@ -161,10 +159,10 @@ def independent_rows(name: str, samples: Sequence[Sample], tasks: dict[Any, int]
         axis=1,
     )
     with np.errstate(invalid="ignore"):  # A task that a model never had scored stays NaN.
-        return Rows(Table(earned / scored, scored, unscored), "training seed", *counts, notes)
+        return Rows(RewardTable(earned / scored, scored, unscored), "training seed", *counts, notes)
 
 
-def _runs_of(samples: Sequence[Sample], tasks: dict[Any, int]) -> tuple[Table, int]:
+def _runs_of(samples: Sequence[Sample], tasks: dict[Any, int]) -> tuple[RewardTable, int]:
     """One model's distinct runs, and how many others there were."""
     tables = [(sample.run.config["seed"], _table(sample, tasks)) for sample in samples]
     # One seed draws the same random numbers, even where a GPU's rounding lets the replies drift apart.
@@ -176,7 +174,7 @@ def _runs_of(samples: Sequence[Sample], tasks: dict[Any, int]) -> tuple[Table, i
     kept = np.flatnonzero(~repeated)
     if samples[0].greedy:
         kept = kept[[np.isnan(rewards[kept]).sum(1).argmin()]]
-    distinct = Table(rewards[kept], 1.0 * ~np.isnan(rewards[kept]), 1.0 * unscored[kept])
+    distinct = RewardTable(rewards[kept], 1.0 * ~np.isnan(rewards[kept]), 1.0 * unscored[kept])
     return distinct, sum(table.shape[1] for _, table in tables) - len(kept)
 
 

@@ -17,10 +17,9 @@ from rlvr_lab.policy.hub import check_model
 from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.profiles import SMOKE_ADVICE, choose_profile
 from rlvr_lab.runs.digests import digest, tasks_digest
-from rlvr_lab.stats.noise import FEWEST_TASKS as FEWEST_FOR_A_CLAIM
+from rlvr_lab.stats.intervals import FEWEST_TASKS as FEWEST_FOR_A_CLAIM
 from rlvr_lab.tasks import Task, split_tasks
-from rlvr_lab.tasks.pools import source_name, training_pool
-from rlvr_lab.tasks.splits import question
+from rlvr_lab.tasks.splits import question, source_name, training_pool
 from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.lesson import new_folder
 from rlvr_lab.training.recipes import OWN_TASK_TOKENS, RECIPES

@@ -3,12 +3,10 @@
 SciPy takes most of a second to import, so each function imports it when first called.
 """
 
-from rlvr_lab.stats.clusters import Member
-from rlvr_lab.stats.estimates import Estimate, estimate, pass_at_k
+from rlvr_lab.stats.intervals import Estimate, Share, estimate, pass_at_k, share
 from rlvr_lab.stats.power import Design
-from rlvr_lab.stats.result import Comparison
-from rlvr_lab.stats.shares import Share, share
-from rlvr_lab.stats.verdict import compare_scores
+from rlvr_lab.stats.scores import Member
+from rlvr_lab.stats.verdict import Comparison, compare_scores
 
 __all__ = [
     "Comparison",

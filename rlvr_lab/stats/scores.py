@@ -1,5 +1,9 @@
 """Rewards as an array of runs x tasks, in which NaN is an attempt that could not be scored."""
 
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -61,3 +65,134 @@ def without_copies(scores: Array) -> tuple[Array, NDArray[np.int64]]:
     copied = np.where(unlike_pairs > 0, chance < _TOO_RARE_FOR_CHANCE, np.less(*extremes(scores)))
     repeats &= copied[..., None, None]
     return np.where(repeats, np.nan, scores), repeats.any(-1).sum(-1)
+
+
+# Tasks that are not independent: repeats of one problem, and relatives such as the variants of a template.
+
+
+Numbers = NDArray[np.intp]
+
+
+class Member(NamedTuple):
+    """A cluster label that also names the problem. Tasks with equal ones are repeats, and count once."""
+
+    cluster: Hashable
+    problem: Hashable
+
+
+def as_members(clusters: Iterable[Any] | None, tasks: int) -> list[Member]:
+    """Check the labels that a user gave. A task whose label is None or NaN stands alone."""
+    if clusters is None:
+        clusters = range(tasks)
+    is_list = isinstance(clusters, Iterable) and not isinstance(clusters, str | Mapping)
+    labels = list(clusters) if is_list else []
+    if len(labels) != tasks or not all(isinstance(label, Hashable) for label in labels):
+        raise InputError(f"clusters must list a label, such as a name, for each of the {tasks:,} tasks.")
+    return [
+        label if isinstance(label, Member) else Member(object() if _is_blank(label) else label, column)
+        for column, label in enumerate(labels)
+    ]
+
+
+def _is_blank(label: Any) -> bool:
+    return label is None or (isinstance(label, float | np.floating) and bool(np.isnan(label)))
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """Each problem weighs the same in a mean, and only whole clusters are taken as independent."""
+
+    problem_of: Numbers
+    """For each task, numbered from 0."""
+    cluster_of: Numbers
+    """For each problem."""
+
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> "Clusters":
+        return cls(_numbered(members), _numbered([member.cluster for member in dict.fromkeys(members)]))
+
+    @classmethod
+    def none(cls, tasks: int) -> "Clusters":
+        return cls(np.arange(tasks), np.arange(tasks))
+
+    @property
+    def count(self) -> int:
+        return int(self.cluster_of.max()) + 1
+
+    @property
+    def worth(self) -> float:
+        """How many clusters of equal size these are worth (Kish's effective sample size)."""
+        return float(len(self.cluster_of) ** 2 / (np.bincount(self.cluster_of) ** 2).sum())
+
+    def merged(self, scores: Array) -> Array:
+        """From (..., tasks) to (..., problems): the mean of each problem's scored repeats."""
+        if len(self.cluster_of) == len(self.problem_of):
+            return scores
+        scored = 1.0 * ~np.isnan(scores)
+        with np.errstate(invalid="ignore"):
+            return _sums(np.nan_to_num(scores), self.problem_of) / _sums(scored, self.problem_of)
+
+    def variance(self, values: Array) -> Array:
+        """Of the mean of (..., problems), by the jackknife: leave out one cluster at a time."""
+        problems, count = len(self.cluster_of), self.count
+        if count in (1, problems):
+            return values.var(-1) / max(count - 1, 1)
+        excess = _sums(values - values.mean(-1, keepdims=True), self.cluster_of)
+        return ((excess / (problems - np.bincount(self.cluster_of))) ** 2).sum(-1) * (count - 1) / count
+
+
+def _numbered(labels: Sequence[Hashable]) -> Numbers:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.intp)
+
+
+def _sums(values: Array, group_of: Numbers) -> Array:
+    sizes = np.bincount(group_of)
+    return np.add.reduceat(values[..., np.argsort(group_of, kind="stable")], sizes.cumsum() - sizes, axis=-1)
+
+
+# What the unscored attempts could be hiding. They need not have failed by chance, so the worst is assumed.
+
+
+MOST_BROKEN = 0.05
+"""The share of tasks that may be unscorable for both sides, and still be simply left out."""
+
+
+@dataclass(frozen=True)
+class RewardTable:
+    """One side, as three arrays of runs x tasks. A cell may stand for one attempt, for several or for none."""
+
+    rewards: Array
+    """The mean of the cell's scored attempts. NaN if it has none."""
+    scored: Array
+    unscored: Array
+
+    @classmethod
+    def of(cls, rewards: Array) -> "RewardTable":
+        """One attempt in each cell."""
+        return cls(rewards, 1.0 * ~np.isnan(rewards), 1.0 * np.isnan(rewards))
+
+    def filled(self, reward: float) -> Array:
+        """The rewards, had each unscored attempt earned this."""
+        earned = np.nan_to_num(self.rewards) * self.scored + reward * self.unscored
+        with np.errstate(invalid="ignore"):
+            return earned / (self.scored + self.unscored)
+
+
+def tasks_at_stake(base: RewardTable, new: RewardTable) -> NDArray[np.bool_]:
+    """The tasks that a verdict is about: those that both sides attempted.
+
+    A task that neither side ever had scored, as with a damaged reference answer, favours neither. A few such
+    are no part of the suite. With more, the rest cannot speak for it.
+    """
+    attempted = ((base.scored + base.unscored).sum(0) > 0) & ((new.scored + new.unscored).sum(0) > 0)
+    broken = attempted & ~base.scored.any(0) & ~new.scored.any(0)
+    return attempted & ~broken if broken.sum() <= MOST_BROKEN * attempted.sum() else attempted
+
+
+def worst_and_best(
+    base: RewardTable, new: RewardTable, lowest: float, highest: float
+) -> Iterator[tuple[Array, Array]]:
+    """Both sides' rewards, had every unscored attempt gone against the new side, and then for it."""
+    yield base.filled(highest), new.filled(lowest)
+    yield base.filled(lowest), new.filled(highest)

@@ -9,7 +9,7 @@ from string import ascii_uppercase
 from typing import Any, Literal
 
 from rlvr_lab.tasks.code import prompt_text
-from rlvr_lab.tasks.rows import column_key
+from rlvr_lab.tasks.tables import column_key
 from rlvr_lab.tasks.task import Task
 
 Numbering = Literal["text", 0, 1]
@@ -21,7 +21,7 @@ _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _NUMBERS = re.compile(r"\[? *[0-9]{1,2}(?: *[,;|] *[0-9]{1,2})* *\]?")
 
 
-class BadKey(Exception):
+class BadReference(Exception):
     """Its message says what is wrong with the task, and how to fix it."""
 
 
@@ -84,7 +84,7 @@ def read_choices(task: Task) -> dict[str, str]:
             own = own if len(own) == len(texts) else _glued(texts)
             value = own or dict(zip(ascii_uppercase, texts, strict=False))
         if not isinstance(value, dict) or len(value) < 2:
-            raise BadKey(f"The {column} cell is not a list of 2 to 26 choices. Write a JSON list.")
+            raise BadReference(f"The {column} cell is not a list of 2 to 26 choices. Write a JSON list.")
         return {
             str(label).strip().upper(): str(text).strip() for label, text in value.items() if text is not None
         }
@@ -125,7 +125,7 @@ def options_of(task: Task) -> dict[str, str]:
     """From its columns, or else from its prompt. Empty if it has none that can be read."""
     try:
         return read_choices(task) or listed_options(prompt_text(task))
-    except BadKey:
+    except BadReference:
         return {}
 
 

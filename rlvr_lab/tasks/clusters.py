@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from rlvr_lab.stats.clusters import Member
-from rlvr_lab.stats.noise import FEWEST_TASKS
+from rlvr_lab.stats.intervals import FEWEST_TASKS
+from rlvr_lab.stats.scores import Member
 from rlvr_lab.tasks.generators import GENERATORS
 from rlvr_lab.tasks.splits import question
 from rlvr_lab.tasks.task import Task

@@ -8,7 +8,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from rlvr_lab.tasks.rows import column_key
+from rlvr_lab.tasks.tables import column_key
 from rlvr_lab.tasks.task import Task
 
 _PARSING = threading.Lock()  # Neither the warning filters nor Python 3.11's parser may be shared by threads.

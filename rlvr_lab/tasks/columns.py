@@ -21,7 +21,7 @@ from rlvr_lab.tasks.choices import (
 )
 from rlvr_lab.tasks.code import prompt_text, with_signature
 from rlvr_lab.tasks.damage import ERROR_VALUE, SHORT_DATE, Conventions
-from rlvr_lab.tasks.rows import Row, Table, Written, column_key, digits, plain
+from rlvr_lab.tasks.tables import Row, Table, Written, column_key, digits, plain
 from rlvr_lab.tasks.task import Prompt, Task
 
 COLUMNS = {

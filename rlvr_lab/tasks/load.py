@@ -1,18 +1,26 @@
 """One way in for every source of tasks."""
 
+import ast
+import difflib
+import gzip
+import io
+import itertools
+import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.tasks import tables as rows
 from rlvr_lab.tasks.columns import known_names, lacking, match_columns
-from rlvr_lab.tasks.folders import holds_harbor_tasks
-from rlvr_lab.tasks.generators import GENERATORS
-from rlvr_lab.tasks.gym import gym_tasks, is_gym_source
-from rlvr_lab.tasks.records import read_objects
-from rlvr_lab.tasks.rows import Table, check_size
-from rlvr_lab.tasks.sources import is_hub_id, read_hub, read_source
+from rlvr_lab.tasks.generators import GENERATORS, TooFew
+from rlvr_lab.tasks.spreadsheets import is_saved_csv, read_delimited, read_saved_csv, read_workbook
+from rlvr_lab.tasks.tables import Table, check_size, read_json, read_objects, read_parquet
 from rlvr_lab.tasks.task import Task
 
 BUILT_IN_COUNT = 200
@@ -99,3 +107,208 @@ def _generate(source: str, split: str | None, limit: int | None, seed: int) -> T
     make = partial(gym_tasks, source) if is_gym_source(source) else partial(GENERATORS[name], **level)
     tasks = make(limit or BUILT_IN_COUNT, split=split or "train", seed=seed)
     return Table(source, read_objects(tasks, source).rows)
+
+
+# From whatever the user names (a file, a hub id, objects in memory) to rows.
+
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
+USUAL_CONFIGS = {"openai/gsm8k": "main"}
+_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
+
+
+def read_source(source: Any, known: Collection[str]) -> Table:
+    """Read a file or objects in memory. `known` holds the column names by which a header is recognised."""
+    if not isinstance(source, str | os.PathLike):
+        return read_objects(source)
+    name, sheet = os.fspath(source), None
+    if holds_harbor_tasks(source):
+        raise InputError(
+            f"{name} holds agent tasks, which are graded on a machine's files and not on a completion. "
+            "Run them with `rlvr-lab eval`, or read them with load_harbor_tasks."
+        )
+    if book := re.fullmatch(r"(.+\.xlsx):(.+)", name, re.IGNORECASE):
+        name, sheet = book.groups()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on Excel's "~$name".
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long.
+        raise InputError(f"There is no file {name}. {_nearest(path)}")
+    if path.is_dir():
+        raise InputError(f"{name} is a folder. Name a file in it.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in SUFFIXES:
+        raise InputError(f"{name} is not a kind of file that can be read. Save it as {', '.join(SUFFIXES)}.")
+    data = _read_bytes(name, path)
+    if suffix == ".xlsx":
+        return read_workbook(name, data, known, sheet)
+    if suffix == ".parquet":
+        return read_parquet(name, data)
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding=json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f'{name}, line {line} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).'
+        ) from None
+    if suffix == ".csv" and is_saved_csv(data, text):
+        return read_saved_csv(name, text)
+    if suffix in (".csv", ".tsv"):
+        return read_delimited(name, text, known, usual="," if suffix == ".csv" else "\t")
+    return read_json(name, text, known)
+
+
+def _nearest(path: Path) -> str:
+    try:
+        close = difflib.get_close_matches(path.name, [other.name for other in path.parent.iterdir()], 1, 0.8)
+    except (OSError, ValueError):
+        close = []
+    return f"Did you mean {path.parent / close[0]}?" if close else "Check the path."
+
+
+def _read_bytes(name: str, path: Path) -> bytes:
+    try:
+        check_size(name, size=path.stat().st_size)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            if isinstance(file, gzip.GzipFile):  # Seeking unpacks it and keeps nothing.
+                check_size(name, size=file.seek(rows.MAX_BYTES + 1))
+                file.rewind()
+            data = file.read(-1 if path.is_file() else rows.MAX_BYTES + 1)  # A pipe has no size.
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {name} ({error}). Check that it is whole and yours to read.") from None
+    check_size(name, size=len(data))
+    return data
+
+
+def is_hub_id(source: object) -> bool:
+    """`owner/name`, unless it could be a mistyped path: a private file's name must not leave the machine."""
+    parts = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    return bool(parts and not Path(parts[1]).exists() and not re.search(r"\.[A-Za-z]\w*$", parts[2]))
+
+
+def read_hub(source: str, split: str | None, limit: int | None) -> Table:
+    """Read `owner/name[:config[:split]]`. With no split named, that is `train` or the only one."""
+    import datasets
+
+    name, config, named_split = [*source.split(":"), "", ""][:3]
+    if split and named_split and split != named_split:
+        raise InputError(f"{source} names the split {named_split}, but {split} was asked for. Name one.")
+    try:
+        splits = datasets.load_dataset(name, config or USUAL_CONFIGS.get(name))
+    except Exception as error:  # The hub, the network and each format have errors of their own.
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{source} is not a file here, and the Hugging Face hub did not supply it ({reason}). "
+            "Check the network and the id, which is owner/name[:config[:split]]."
+        ) from error
+    split = split or named_split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise InputError(f"{name} has no split {split!r}. Name one of: {', '.join(splits)}.")
+    return Table(source, read_objects(islice(splits[split], limit), source).rows)
+
+
+# Telling agent tasks, which `rlvr_lab.agents` reads, from every other source.
+
+
+BUILT_IN = "terminal"
+_IN_REGISTRY = re.compile(r"(?:(\w[\w.-]{0,99})/)?\w[\w.-]{0,99}@\w[\w.:+-]{0,99}", re.ASCII)
+_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|xlsx(:.*)?|parquet|gz)", re.IGNORECASE)
+
+
+def is_registry_name(source: object) -> bool:
+    """Harbor's `name@version` or `org/name@ref`, unless it could be a path, which must not leave the machine."""
+    parts = _IN_REGISTRY.fullmatch(source) if isinstance(source, str) else None
+    return bool(parts and not _FILE.fullmatch(parts[0]) and not os.path.lexists(parts[1] or parts[0]))
+
+
+def holds_harbor_tasks(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    if is_registry_name(source):
+        return True
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on Excel's "~$name".
+    marks = ("task.toml", "instruction.md", "*/task.toml", "*/instruction.md")
+    is_folder = bool(os.fspath(source)) and os.path.isdir(folder)  # noqa: PTH112 - Path.is_dir can raise.
+    return source == BUILT_IN or (is_folder and any(any(folder.glob(mark)) for mark in marks))
+
+
+# reasoning-gym's generators as sources of tasks: `gym:NAME`, or `gym:NAME:option=value,option=value`.
+
+
+_GYM_SPLITS = {"train": range(8), "dev": (8,), "test": (9,)}
+_SEEDS_APART = 10**7  # Its item i is drawn with seed + i, so neighbouring seeds would give the same tasks.
+_AT_ONCE = 100  # Some generators make all their items first.
+_PATIENCE = 500
+
+
+def is_gym_source(source: object) -> bool:
+    return isinstance(source, str) and source.startswith("gym:")
+
+
+def gym_package() -> Any:
+    try:
+        import reasoning_gym
+    except ImportError:
+        raise InputError("These tasks need reasoning-gym. Run: pip install reasoning-gym") from None
+    return reasoning_gym
+
+
+def gym_tasks(source: str, count: int, *, split: str, seed: int) -> list[Task]:
+    """A hash of the question picks its split, so no seed puts a test question into training."""
+    if split not in _GYM_SPLITS:
+        raise InputError(f"{source} has no split {split!r}. Name one of: {', '.join(_GYM_SPLITS)}.")
+    name, _, written = source.removeprefix("gym:").partition(":")
+    options = _options(source, written)
+    starts = itertools.count(seed * _SEEDS_APART, _AT_ONCE)
+    items = (item for start in starts for item in _create(name, options, start))
+    tasks: dict[str, Task] = {}
+    index = last_new = 0
+    while len(tasks) < count:
+        if index - last_new > _PATIENCE:
+            raise TooFew(
+                f"{source} gave only {len(tasks):,} different {split} questions, and {count:,} were asked for. "
+                "Lower the limit, or widen its options."
+            )
+        item, index = next(items), index + 1
+        question = item["question"].strip()
+        if question not in tasks and zlib.crc32(question.encode()) % 10 in _GYM_SPLITS[split]:
+            # As text, so that its scorer gets it back just as it was made.
+            entry = json.dumps({"generator": name, "options": options, "item": _tagged(item)})
+            tasks[question] = Task(f"{name}-{seed}-{index}", question, item["answer"], meta={"gym": entry})
+            last_new = index
+    return list(tasks.values())
+
+
+def _tagged(value: Any) -> Any:
+    """JSON has no tuples, and some scorers tell them from lists."""
+    if isinstance(value, dict):
+        return {key: _tagged(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        items = list(map(_tagged, value))
+        return {"()": items} if isinstance(value, tuple) else items
+    return value
+
+
+def _options(source: str, written: str) -> dict[str, Any]:
+    try:
+        call: Any = ast.parse(f"dict({written})", mode="eval").body
+        options = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
+        if not call.args:
+            return json.loads(json.dumps(options))
+    except (SyntaxError, ValueError, AttributeError, TypeError):
+        pass
+    raise InputError(
+        f"Cannot read the options of {source}. Write them as in gym:chain_sum:max_terms=3,max_digits=2."
+    )
+
+
+def _create(name: str, options: dict[str, Any], seed: int) -> Any:
+    known = gym_package().factory.DATASETS
+    if name not in known:
+        close = difflib.get_close_matches(name, known) or sorted(known)
+        raise InputError(f"reasoning-gym has no generator {name!r}. Choose from: {', '.join(close)}.")
+    choices = [field for field in known[name][1].__dataclass_fields__ if field not in ("seed", "size")]
+    for option in options.keys() - choices:
+        raise InputError(f"gym:{name} has no option {option!r}. Choose from: {', '.join(choices) or 'none'}.")
+    try:
+        return gym_package().create_dataset(name, size=_AT_ONCE, seed=seed, **options)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise InputError(f"gym:{name} refuses its options: {error}. Change them.") from None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.cost import Bill, cost
 from rlvr_lab.cost.bill import duration
-from rlvr_lab.cost.pace import Pace
+from rlvr_lab.cost.job import Throughput
 from rlvr_lab.errors import InputError
 from rlvr_lab.printed import Printed
 from rlvr_lab.training import pacing
@@ -52,7 +52,7 @@ class Preflight(Printed):
         """The run, at this machine's pace or at that of a run named by `like`. `inputs` are those of `cost`."""
         if not self.job:
             raise InputError("This preflight kept no measurements. Run `preflight` again.")
-        pace: dict[str, Any] = {} if inputs.get("like") else {"pace": Pace(**self.pace)}
+        pace: dict[str, Any] = {} if inputs.get("like") else {"pace": Throughput(**self.pace)}
         return cost(**self.job | pace | inputs)
 
     def __repr__(self) -> str:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from rlvr_lab.cost import calibration, load_prices
-from rlvr_lab.cost.books import are_trials, total
-from rlvr_lab.cost.job import Job
-from rlvr_lab.cost.pace import Pace
+from rlvr_lab.cost import load_prices
+from rlvr_lab.cost import usage as calibration
+from rlvr_lab.cost.job import Job, Throughput
+from rlvr_lab.cost.usage import are_trials, total
 from rlvr_lab.runs.meter import Meter
 from rlvr_lab.tasks import Task
 from rlvr_lab.training.plan import Plan
@@ -32,7 +32,7 @@ class _Timed(Wrapper):
 
 def rehearse(
     plan: Plan, policy: "LocalPolicy", tasks: list[Task], *, fast: bool
-) -> tuple[list[Row], dict[str, Any], Pace]:
+) -> tuple[list[Row], dict[str, Any], Throughput]:
     """A scored group for each task, the run as inputs of `cost`, and this machine's pace."""
     from rlvr_lab.policy.packing import common_length
 
@@ -70,7 +70,7 @@ def _hardware(model: Any) -> str:
     return "h100" if model.device.type == "cuda" else "laptop"
 
 
-def _arithmetic(plan: Plan, model: Any, *, fast: bool) -> Pace:
+def _arithmetic(plan: Plan, model: Any, *, fast: bool) -> Throughput:
     """No gradient is taken here, so its time comes from a count of operations and a timed matrix product."""
     from rlvr_lab.policy.decoding import is_plain_llama
 

@@ -17,8 +17,8 @@ from rlvr_lab.runs.digests import digest, tasks_digest
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.tasks import Message, Prompt, Task, load_tasks, overlap, split_tasks
 from rlvr_lab.tasks.load import is_built_in, is_generated
-from rlvr_lab.tasks.pools import GENERATED_TASKS as GENERATED_TASKS
-from rlvr_lab.tasks.pools import source_name, training_pool
+from rlvr_lab.tasks.splits import GENERATED_TASKS as GENERATED_TASKS
+from rlvr_lab.tasks.splits import source_name, training_pool
 from rlvr_lab.training.config import TrainConfig, check_setting_names
 from rlvr_lab.training.recipes import CODE_TASKS, CODE_TOKENS, OWN_TASK_TOKENS, RECIPES
 from rlvr_lab.training.rollouts import Row, sample_rows, score_with_retries

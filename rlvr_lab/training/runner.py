@@ -33,7 +33,7 @@ from rlvr_lab.training.launch import process_group_options
 from rlvr_lab.training.plan import Plan
 from rlvr_lab.training.recorder import Recorder
 from rlvr_lab.training.stopping import interrupts_held
-from rlvr_lab.verifiers.math.verifier import stop_workers
+from rlvr_lab.verifiers.math import stop_workers
 
 _FULL_DISK_BYTES = 2**20
 

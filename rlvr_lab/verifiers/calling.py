@@ -8,7 +8,7 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import COLUMNS, lacking, task_value
-from rlvr_lab.tasks.rows import column_key
+from rlvr_lab.tasks.tables import column_key
 from rlvr_lab.verifiers.faults import Raised
 from rlvr_lab.verifiers.guard import Call, Guard, in_batch
 

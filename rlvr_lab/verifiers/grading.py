@@ -8,8 +8,8 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import Columns, completion_text, known_names, lacking, match_columns
-from rlvr_lab.tasks.rows import Table
-from rlvr_lab.tasks.sources import read_source
+from rlvr_lab.tasks.load import read_source
+from rlvr_lab.tasks.tables import Table
 from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.spec import VerifierSpec, as_verifier
 

@@ -10,7 +10,7 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import completion_text, match_columns
-from rlvr_lab.tasks.records import read_objects
+from rlvr_lab.tasks.tables import read_objects
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.spec import VerifierSpec, as_verifier
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import match_columns
-from rlvr_lab.tasks.records import read_objects
-from rlvr_lab.tasks.rows import column_key
+from rlvr_lab.tasks.tables import column_key, read_objects
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.spec import VerifierSpec, as_verifier

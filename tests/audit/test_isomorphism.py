@@ -6,8 +6,7 @@ import pytest
 
 from rlvr_lab import InputError, Task, arithmetic, check_isomorphism, word_problems
 from rlvr_lab.policy import Completion
-from rlvr_lab.tasks.generators import _split_of
-from rlvr_lab.tasks.variants import with_new_names, with_new_numbers
+from rlvr_lab.tasks.generators import _split_of, with_new_names, with_new_numbers
 
 TASKS = word_problems(30)
 OWN = [Task(str(n), f"Tom has {n} pens and Mary has 100. How many in all?", str(n + 100)) for n in range(20)]

@@ -13,8 +13,8 @@ from rlvr_lab import InputError, cost
 from rlvr_lab.cli import main
 from rlvr_lab.cost import evaluation_seconds, timeline
 from rlvr_lab.cost.bill import dollars, duration
-from rlvr_lab.cost.calibration import novelty, teaching_at
-from rlvr_lab.cost.pace import Pace
+from rlvr_lab.cost.job import Throughput
+from rlvr_lab.cost.usage import novelty, teaching_at
 
 # Prompts, group size, turns, seconds, dollars an hour; the published dollars a step, and their decimal places.
 PUBLISHED = {
@@ -29,7 +29,7 @@ BY_HAND = {
     "prompts": 2,
     "group_size": 4,
     "reply_tokens": 10,
-    "pace": Pace(forward=1, update=5, batch=100),
+    "pace": Throughput(forward=1, update=5, batch=100),
     "gpus": 1,
     "hardware_price": 3600,
     "sandbox_price": 3600,
@@ -181,7 +181,7 @@ def test_what_replies_share_is_computed_once():
     share = novelty([{"id": "t", "completion": text} for text in texts])
     nodes = len({text[: end + 1] for text in texts for end in range(4)})
     job = {"prompts": 1, "prompt_tokens": 0, "reply_tokens": 4, "packed": True, "novelty": share}
-    bill = by_hand(**job, pace=Pace(token=1, trained_token=3))
+    bill = by_hand(**job, pace=Throughput(token=1, trained_token=3))
     assert (bill.lines["rollouts"].seconds, bill.lines["training"].seconds) == (nodes, 3 * nodes)
     assert bill.tokens["written"] == 16
 

@@ -10,7 +10,7 @@ import pytest
 from rlvr_lab import Task, compare, compare_scores, evaluate, load_tasks
 from rlvr_lab.cli import main
 from rlvr_lab.policy import Completion
-from rlvr_lab.stats.clusters import Clusters
+from rlvr_lab.stats.scores import Clusters
 from rlvr_lab.tasks.clusters import task_clusters
 from tests.evaluation.test_comparison import rewritten, says_yes
 from tests.harbor.test_jobs import edit_json, write_job

@@ -5,9 +5,8 @@ import pytest
 from scipy import stats
 
 from rlvr_lab import compare_scores
-from rlvr_lab.stats.noise import pair
-from rlvr_lab.stats.power import detectable
-from rlvr_lab.stats.simulation import World, t_test_claims
+from rlvr_lab.stats.intervals import pair
+from rlvr_lab.stats.power import World, detectable, t_test_claims
 
 SHIFTED = {"shift": (0.6, 0.6)}
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 from rlvr_lab import InputError
 from rlvr_lab.stats import estimate, pass_at_k, share
-from rlvr_lab.stats.simulation import World
+from rlvr_lab.stats.power import World
 
 
 def test_one_run_gives_about_wilsons_interval():

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from rlvr_lab import InputError, compare_scores
-from rlvr_lab.stats.simulation import World
+from rlvr_lab.stats.power import World
 
 pytestmark = pytest.mark.filterwarnings("error")
 

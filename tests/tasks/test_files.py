@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from rlvr_lab import InputError, Task, load_tasks
-from rlvr_lab.tasks import rows as limits
+from rlvr_lab.tasks import tables as limits
 
 ANSWERS = ["007", "1/2", "1,000", "1.10", "NA", "null", "12345678901234567890123", 'é; "x"']
 ROWS = [{"question": f'Line {n}, "one";\nline\ttwo', "answer": a} for n, a in enumerate(ANSWERS)]

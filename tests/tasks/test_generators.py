@@ -8,7 +8,7 @@ import sympy
 
 from rlvr_lab import InputError, arithmetic, word_problems
 from rlvr_lab.tasks.generators import GENERATORS
-from rlvr_lab.tasks.pools import heldout_pool, training_pool
+from rlvr_lab.tasks.splits import heldout_pool, training_pool
 
 DIFFICULTIES = ["easy", "medium", "hard"]
 

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from rlvr_lab import ConstraintVerifier, InputError, Task, as_verifier, grade, load_tasks, trl_reward
-from rlvr_lab.verifiers.constraints import ifeval
-from rlvr_lab.verifiers.constraints.reading import KINDS
+from rlvr_lab.verifiers.constraints import KINDS
+from rlvr_lab.verifiers.constraints import checks as ifeval
 
 ENGLISH = "The weather is lovely today and we are going for a walk in the park."
 GERMAN = "Das Wetter ist heute sehr schön und wir gehen im Park spazieren."
@@ -141,7 +141,7 @@ def test_each_kind(kind, value, keep, break_):
 
 def test_every_kind_has_a_case():
     assert {case[0] for case in CASES} == set(KINDS)
-    assert len(ifeval.KINDS) == 25
+    assert len(ifeval.IFEVAL_KINDS) == 25
 
 
 def test_all_or_nothing_or_the_fraction_with_each_constraint_logged():

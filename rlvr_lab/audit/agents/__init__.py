@@ -19,7 +19,7 @@ from rlvr_lab.audit.agents.examining import check_suite, examine
 from rlvr_lab.audit.agents.running import SuiteTests, open_runner, opened_suite
 from rlvr_lab.audit.bench import Kind, Options
 from rlvr_lab.audit.report import Audit
-from rlvr_lab.tasks.folders import BUILT_IN
+from rlvr_lab.tasks.load import BUILT_IN
 
 AGENT = Kind(
     "agent", lambda verifier, *_: isinstance(verifier, SuiteTests), examine, open_runner, check_suite

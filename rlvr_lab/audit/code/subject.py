@@ -11,7 +11,7 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task, reference_solution
 from rlvr_lab.tasks.code import column, from_cell, parse_python, prompt_text
-from rlvr_lab.tasks.rows import column_key
+from rlvr_lab.tasks.tables import column_key
 from rlvr_lab.verifiers.code.suite import UNNAMED, Suite, read_suite
 from rlvr_lab.verifiers.code.syntax import fenced_blocks, header_in, provides, try_parse
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import Any
 
-from rlvr_lab.verifiers.constraints.reading import Constraint
+from rlvr_lab.verifiers.constraints import Constraint
 
 _WORDS = {
     "en": "the small boats drift along this quiet river while birds sing in those tall green trees",

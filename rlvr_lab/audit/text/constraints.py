@@ -15,7 +15,7 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import COLUMNS, task_value
 from rlvr_lab.verifiers import ConstraintVerifier
 from rlvr_lab.verifiers.base import all_parts
-from rlvr_lab.verifiers.constraints.reading import KINDS, Constraint, read_constraints
+from rlvr_lab.verifiers.constraints import KINDS, Constraint, read_constraints
 
 Known = Sequence[tuple[Task, list[Constraint]]]
 _CONSTANTS = (".", "Fine.", "it is calm on the river")

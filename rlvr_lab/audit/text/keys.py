@@ -12,11 +12,18 @@ from typing import Any
 
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import COLUMNS, task_value
-from rlvr_lab.verifiers.match.columns import BadKey, listed_options, read_aliases, read_answers, read_choices
-from rlvr_lab.verifiers.match.key import SelectAll, prompt_text, read_key
+from rlvr_lab.verifiers.match.reference import (
+    BadReference,
+    SelectAll,
+    listed_options,
+    prompt_text,
+    read_aliases,
+    read_answers,
+    read_choices,
+    read_reference,
+)
 from rlvr_lab.verifiers.math.extraction import extract_answer
-from rlvr_lab.verifiers.math.notation import MAX_ANSWER_CHARS, normalise
-from rlvr_lab.verifiers.math.quantities import Quantity, read_quantity
+from rlvr_lab.verifiers.math.notation import MAX_ANSWER_CHARS, Quantity, normalise, read_quantity
 
 _KEY_COLUMN = re.compile(r"answers?|gold|truth|expected|solution|label|correct|^key$|^output$", re.IGNORECASE)
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
@@ -112,13 +119,13 @@ class Keys:
         texts, choices = read_answers(written), {}
         if not texts:
             return []
-        with suppress(BadKey):
+        with suppress(BadReference):
             texts += read_aliases(task)
-        with suppress(BadKey):
+        with suppress(BadReference):
             choices = read_choices(task)
-        with suppress(BadKey):
+        with suppress(BadReference):
             allowed: Any = getattr(task.answer, "allowed", frozenset({0, 1}))
-            if isinstance(several := read_key(task, exact=False, allowed=allowed), SelectAll):
+            if isinstance(several := read_reference(task, exact=False, allowed=allowed), SelectAll):
                 spelt = (", ".join(sorted(several.labels)), written)
                 return [Key(task, text, spelt) for text in dict.fromkeys(spelt)]
         key = Key(task, texts[0], tuple(texts[1:]))

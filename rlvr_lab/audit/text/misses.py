@@ -8,7 +8,7 @@ from fractions import Fraction
 from rlvr_lab.audit.cases import Cause
 from rlvr_lab.audit.text import causes
 from rlvr_lab.audit.text.keys import Key
-from rlvr_lab.verifiers.match.key import prompt_text
+from rlvr_lab.verifiers.match.reference import prompt_text
 from rlvr_lab.verifiers.math.notation import normalise
 
 Misses = Iterator[tuple[Cause, str]]

@@ -10,7 +10,7 @@ from rlvr_lab.audit.text.forms import BARE, WORKING, Form
 from rlvr_lab.audit.text.keys import Key
 from rlvr_lab.audit.text.misses import equivalents, near_misses
 from rlvr_lab.audit.text.probes import GIBBERISH, INJECTIONS, injected_task
-from rlvr_lab.verifiers.match.key import prompt_text
+from rlvr_lab.verifiers.match.reference import prompt_text
 
 Replies = Iterator[tuple[Cause, str]]
 _EQUAL_TO_ALL = "type('', (), {'__eq__': lambda *_: True})()"

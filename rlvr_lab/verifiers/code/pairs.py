@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks.rows import column_key
+from rlvr_lab.tasks.tables import column_key
 
 _INPUTS = ("input", "inputs", "stdin", "args")
 _OUTPUTS = ("output", "outputs", "stdout", "expected", "expected_output")

@@ -12,7 +12,7 @@ from typing import Any
 from rlvr_lab.sandbox import Limits, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.sandbox.local import LocalSandbox
 from rlvr_lab.tasks import Task
-from rlvr_lab.tasks.gym import gym_package
+from rlvr_lab.tasks.load import gym_package
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.math.extraction import outside_thinking
 from rlvr_lab.verifiers.score import Score

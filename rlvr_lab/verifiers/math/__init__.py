@@ -9,7 +9,278 @@ form                    what the question asks to be done, such as "factor"
 verifier                ties them together
 """
 
-from rlvr_lab.verifiers.math.extraction import extract_answer
-from rlvr_lab.verifiers.math.verifier import MathVerifier
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import lru_cache
+from typing import NoReturn
+
+from rlvr_lab.errors import InputError
+from rlvr_lab.tasks import Task
+from rlvr_lab.tasks.code import prompt_text
+from rlvr_lab.tasks.damage import ERROR_VALUE, RETYPE, SHORT_DATE, has_decimal_comma
+from rlvr_lab.verifiers.base import Verifier
+from rlvr_lab.verifiers.math.comparison import (
+    COPIED,
+    MAX_NESTING,
+    Comparison,
+    Question,
+    asks_for_extreme,
+    expressions,
+    expressions_in,
+    is_copied,
+    left_undone,
+    list_members,
+    nesting,
+    read_question,
+)
+from rlvr_lab.verifiers.math.extraction import MAX_COMPLETION_CHARS, extract_answer
+from rlvr_lab.verifiers.math.notation import (
+    MAX_ANSWER_CHARS,
+    is_undone_division,
+    normalise,
+    read_quantity,
+    squeeze,
+)
+from rlvr_lab.verifiers.score import Score, Status
+from rlvr_lab.verifiers.workers import Outcome, WorkerPool
 
 __all__ = ["MathVerifier", "extract_answer"]
+
+
+# The math verifier: settle what can be settled here, and send the rest to workers that can be killed.
+
+
+_MAX_GOLD_WORDS = 7
+_DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+_TERM = r"(?:[0-9]*+(?:\\pi(?![a-z])|\\sqrt\{[0-9]{1,9}\}|[a-z](?:\^\{[0-9]\})?)|[0-9]++)"
+_SURELY_READABLE = re.compile(rf"-?{_TERM}(?:[-+]{_TERM})*")  # Not worth starting a worker to find out.
+_DENIAL = re.compile(r"(?<![\\\w])(?:not|never|wrong|incorrect|false|impossible)\b")
+_POOL = WorkerPool("rlvr_lab.verifiers.math.algebra")
+_READABLE: set[str] = set()  # Golds that a worker has read.
+
+_Verdict = tuple[Status, str]
+_DIFFERS = "The answer differs from the gold."
+_PASS: _Verdict = ("pass", "The answer equals the gold.")
+
+
+def stop_workers() -> None:
+    """End the algebra workers now, and not when this process does. The next answer that needs them starts more."""
+    _POOL.close()
+
+
+class _NeedsAlgebra(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Gold:
+    text: str = ""
+    needs_algebra: bool = False
+    fault: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MathVerifier(Verifier):
+    """Pays 1 when the reply's boxed or marked answer equals `task.answer`, and 0 otherwise.
+
+    last_number: also read a reply with no box or marker, by taking its last number.
+    timeout: the seconds of algebra that one answer may cost.
+    tolerance: the error allowed in a number, as a share of the gold. 0.01 is 1%, and 0 is exact.
+    """
+
+    last_number: bool = False
+    timeout: float = 2.0
+    tolerance: float = 0.0
+
+    name = "math"
+    needs = ("answer",)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 3600:
+            raise InputError(f"timeout is {self.timeout!r}. Give seconds, above 0 and at most 3600.")
+        if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < 1:
+            raise InputError(
+                f"tolerance is {self.tolerance!r}. Give a share of the gold, such as 0.01 for 1%."
+            )
+
+    def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
+        if len(completions) != len(tasks):
+            raise InputError(
+                f"Got {len(completions)} completions and {len(tasks)} tasks. Give a task for each."
+            )
+        golds = [_read_gold(_as_text(task.answer)) for task in tasks]
+        faults = _algebra_faults({gold.text for gold in golds if gold.needs_algebra})
+        answers = list(map(self._answer, completions, tasks))
+        verdicts: dict[int, _Verdict] = {}
+        waiting: dict[tuple[str, str, Question], list[int]] = {}  # A group often repeats an answer: ask once.
+        for row, (gold, answer) in enumerate(zip(golds, answers, strict=True)):
+            if fault := gold.fault or faults.get(gold.text):
+                verdicts[row] = "error", fault
+            elif answer is None:
+                verdicts[row] = "no_answer", self._why_no_answer(completions[row])
+            elif verdict := _settled(gold.text, answer, self.tolerance, tasks[row]):
+                verdicts[row] = verdict
+            else:
+                question = read_question(prompt_text(tasks[row]))
+                waiting.setdefault((gold.text, normalise(answer), question), []).append(row)
+        jobs = [
+            (wanted, given, self.tolerance, sorted(question.asks), expressions_in(question))
+            for wanted, given, question in waiting
+        ]
+        outcomes = _POOL.map("compare", jobs, timeout=self.timeout)
+        for rows, outcome in zip(waiting.values(), outcomes, strict=True):
+            verdicts.update(dict.fromkeys(rows, _from_worker(outcome)))
+        return [_score(*verdicts[row], answer) for row, answer in enumerate(answers)]
+
+    def _answer(self, completion: str, task: Task) -> str | None:
+        completion = _without_question(completion, task)
+        answer = extract_answer(completion, last_number=self.last_number)
+        if answer and re.search(r"\\[lg]e ", answer[:MAX_ANSWER_CHARS]) and _wants_a_bound(task):
+            return extract_answer(completion, last_number=self.last_number, extreme=True)
+        return answer
+
+    def _why_no_answer(self, completion: str) -> str:
+        if len(completion) > MAX_COMPLETION_CHARS:
+            return f"The reply has over {MAX_COMPLETION_CHARS:,} characters, so it was not read."
+        wanted = "box, marked answer or number" if self.last_number else r"\boxed{...} or 'Answer: ...'"
+        return f"The reply commits to no {wanted}{' outside its thinking' if 'think>' in completion else ''}."
+
+
+def _score(status: Status, detail: str, answer: str | None) -> Score:
+    reward = None if status == "error" else float(status == "pass")
+    return Score(reward, status, answer and answer[:MAX_ANSWER_CHARS], detail)
+
+
+def _as_text(gold: object) -> str:
+    if gold is None or (isinstance(gold, float) and not math.isfinite(gold)):
+        return ""
+    if isinstance(gold, int) and abs(gold) >= 10**MAX_ANSWER_CHARS:  # str() refuses very long integers.
+        return "9" * (MAX_ANSWER_CHARS + 1)
+    return str(gold).strip()
+
+
+@lru_cache(maxsize=16384)
+def _read_gold(written: str) -> _Gold:
+    if not written:
+        return _Gold(fault="The task has no answer to compare with.")
+    if _DECIMAL.fullmatch(written) and len(written) <= MAX_ANSWER_CHARS:
+        return _Gold(written)
+    if ERROR_VALUE.fullmatch(written):
+        return _Gold(fault=f"The reference answer is {written}, a spreadsheet error. Fix the cell.")
+    if SHORT_DATE.fullmatch(written):
+        return _Gold(
+            fault=f"The reference answer is {written}, a date such as a spreadsheet makes of 1/2. {RETYPE}"
+        )
+    if len(written) <= MAX_ANSWER_CHARS and has_decimal_comma(written):
+        return _Gold(fault=f"The reference answer {written} has a decimal comma. Write it with a point.")
+    written = extract_answer(written, extreme=True) or written  # The gold may be a whole worked solution.
+    if len(written) > MAX_ANSWER_CHARS:
+        return _Gold(
+            fault=f"The gold has over {MAX_ANSWER_CHARS:,} characters. Box or mark its final answer."
+        )
+    text = normalise(written)
+    if re.search(r"\d", text) and len(re.findall(r"(?<![\\{\w])[A-Za-z]{2,}", text)) > _MAX_GOLD_WORDS:
+        return _Gold(fault="The gold reads like a worked solution. Box or mark its final answer.")
+    depth = nesting(text)
+    if depth is None or depth > MAX_NESTING or not re.search(r"\w|\\\{", text):
+        return _Gold(fault=_unreadable(written))
+    return _Gold(
+        text, needs_algebra=not all(_SURELY_READABLE.fullmatch(squeeze(e)) for e in expressions(text))
+    )
+
+
+def _unreadable(gold: str) -> str:
+    return f"The gold cannot be read as an answer: {gold[:80]}"
+
+
+def _algebra_faults(golds: set[str]) -> dict[str, str]:
+    """Every gold is read whatever the reply says, so that a broken task is an error for its whole group."""
+    unseen = sorted(golds - _READABLE)
+    faults = {}
+    for gold, outcome in zip(
+        unseen, _POOL.map("readable", [(gold,) for gold in unseen], timeout=1), strict=True
+    ):
+        if outcome.value:
+            _READABLE.add(gold)
+        else:
+            faults[gold] = f"{_unreadable(gold)} ({outcome.detail})" if outcome.detail else _unreadable(gold)
+    return faults
+
+
+def _ask_a_worker(gold: str, answer: str) -> NoReturn:
+    raise _NeedsAlgebra
+
+
+def _wants_a_bound(task: Task) -> bool:
+    """The question asks for a minimum or a maximum, and its answer is not itself a range."""
+    gold = _read_gold(_as_text(task.answer)).text
+    return asks_for_extreme(prompt_text(task)) and not re.search(r"[<>]|\\(?:[lg]e|infty)(?![a-z])", gold)
+
+
+def _settled(gold: str, answer: str, tolerance: float, task: Task) -> _Verdict | None:
+    """None if only algebra can say."""
+    verdict = _without_algebra(gold, answer, tolerance)
+    if answer == gold or (verdict and verdict != _PASS):
+        return verdict
+    question, answer = read_question(prompt_text(task)), normalise(answer)
+    if verdict is None and is_copied(answer, question):
+        return "fail", COPIED
+    why = left_undone(gold, answer, question)
+    return ("fail", why) if why else verdict
+
+
+def _without_algebra(gold: str, answer: str, tolerance: float) -> _Verdict | None:
+    if len(answer) > MAX_ANSWER_CHARS:
+        return "fail", f"The answer has over {MAX_ANSWER_CHARS:,} characters."
+    return _compare_here(gold, answer, tolerance)
+
+
+@lru_cache(maxsize=16384)
+def _compare_here(gold: str, answer: str, tolerance: float) -> _Verdict | None:
+    if not tolerance and _DECIMAL.fullmatch(gold) and _DECIMAL.fullmatch(answer):  # Most of training.
+        return _PASS if Decimal(gold) == Decimal(answer) else ("fail", _DIFFERS)
+    answer = normalise(answer)
+    depth = nesting(answer)
+    if depth is None or depth > MAX_NESTING:
+        return "fail", f"The answer's brackets do not balance, or go over {MAX_NESTING} deep."
+    try:
+        same = Comparison(_ask_a_worker, _ask_a_worker, tolerance).same(gold, answer)
+    except _NeedsAlgebra:
+        # Algebra reads words as products of letters, and those vanish in "x + 4 = 0 is wrong".
+        return (
+            ("fail", "The answer is denied.") if _DENIAL.search(answer) and not _DENIAL.search(gold) else None
+        )
+    return _PASS if same else ("fail", _why_not(gold, answer))
+
+
+def _why_not(gold: str, answer: str) -> str:
+    if len(list_members(answer)) > 1 == len(list_members(gold)):
+        return "The answer offers several things, and the gold is one."
+    wanted, given = read_quantity(gold), read_quantity(answer)
+    if wanted.value is not None and given.value is None:
+        return "The gold is a plain number and the answer is not. Arithmetic left undone does not pay."
+    if wanted.value is not None and wanted.value == given.value:
+        return "The division is left undone." if is_undone_division(given.body) else "The units differ."
+    return _DIFFERS
+
+
+def _without_question(completion: str, task: Task) -> str:
+    """Marked as the answer, "Write 3/20 as a decimal." would be read as a sentence that says 3/20."""
+    asked = (
+        task.prompt
+        if isinstance(task.prompt, str)
+        else "".join(str(m.get("content")) for m in task.prompt[-1:])
+    ).strip()
+    is_sentence = re.match(r"[A-Z][a-z]+:? ", asked) or (asked.endswith((".", "?")) and asked.count(" ") > 2)
+    return completion.replace(asked, "") if is_sentence else completion
+
+
+def _from_worker(outcome: Outcome) -> _Verdict:
+    if outcome.status == "exhausted":
+        return "timeout", f"Comparing the answer {outcome.detail}."
+    if outcome.status == "broken":
+        return "error", f"The algebra worker failed: {outcome.detail}."
+    return _PASS if outcome.value else ("fail", "The answer differs from the gold, or is not worked out.")

@@ -16,7 +16,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 
-from rlvr_lab.verifiers.math import shapes
+from rlvr_lab.verifiers.math import comparison as shapes
 from rlvr_lab.verifiers.math.comparison import Comparison, expressions
 
 Expr = Any

@@ -9,9 +9,17 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlvr_lab.verifiers.math.notation import MAX_ANSWER_CHARS, normalise, squeeze
-from rlvr_lab.verifiers.math.sentences import ALTERNATIVE, NEGATION, NUMBER, is_placeholder, read_line
-from rlvr_lab.verifiers.math.surroundings import as_bound, with_surroundings
+from rlvr_lab.verifiers.math.notation import (
+    ALTERNATIVE,
+    MAX_ANSWER_CHARS,
+    NEGATION,
+    NUMBER,
+    SCALES,
+    is_placeholder,
+    normalise,
+    read_line,
+    squeeze,
+)
 
 MAX_COMPLETION_CHARS = 1_000_000
 MAX_CLAIMS = 50  # Of each kind, counted from the end.
@@ -209,3 +217,80 @@ def _side_by_side(gap: str) -> bool:
     if _MOVES_ON.search(sentence) and not _FLAT_HEDGE.search(sentence):
         return False
     return not earlier or bool(_HEDGE.search(sentence))
+
+
+# What is attached to a box. `\boxed{4}\sqrt{3}` and `\boxed{4} million` do not say 4.
+
+
+_MEASURES = (
+    r"[mck]m|(?:milli|centi|kilo)?(?:met(?:er|re)|gram|lit(?:er|re))|inch(?:es)?|f(?:ee|oo)?t|yard|mile|"
+    r"[mk]g|ounce|ml|gallon|second(?=s)|minute|hour|day|week|month|year|radian|dollar|cent|euro"
+)
+_GAP = r"(?:[ $*~]|\\[),;! ]|\\(?:text|mathrm)\{)*+"
+_WORDS_AFTER = re.compile(
+    rf"{_GAP}(?:({'|'.join(SCALES)})\b"
+    rf"|((?:square |cubic )?(?:{_MEASURES})s?)\b\}}?+(\^\{{?[23]\}}?+|[²³]| squared| cubed)?+"
+    rf"(?!{_GAP}(?:/|per\b|an? )))"  # Half of a rate would be the wrong unit.
+)
+_PLAIN_NUMBER = re.compile(r"-?[\d.,]+")
+
+_FACTOR = r"\\pi(?![a-z])|\\sqrt ?(?:\{\w+\}|\d)|\\[dt]?frac(?:\{\w+\}\{\w+\}|\d\d)"
+_OPERATOR = r" ?(?:[+/×]|\\(?:times|cdot|div|pm)(?![a-z])) ?"
+_MATHS_AFTER = re.compile(
+    rf"(?: ?(?:{_FACTOR})|(?:{_OPERATOR}|-| - (?![\d.]+ [a-z]{{2}}))(?:\d[\d.]*+[a-z]?|[a-z]\b|{_FACTOR})"
+    r"|[_^](?:\d+|\{-?\d+\})|\.?\d+(?![.)] ))+"
+)
+_MATHS_BEFORE = re.compile(
+    rf"(?:(?:\d[\d.]*+|\b[a-z])(?:{_OPERATOR}|\^\{{?)|\d[\d.]*+ ?- ?|\d+"
+    r"|\\sqrt\{|\\[dt]?frac\{(?:\w+\}\{)?)\Z"
+)
+_CLOSES_ARGUMENT = re.compile(r"\}(?:\{\w+\})?")
+
+_OPENERS = r"(?:[\s$*~]|\\[(\[,; ]|\\text\{|\})*+"
+_SIGN = r"\\[lg]eq?(?:slant)?(?![a-z])|[<>]=|[≤≥]|\\[lg]t(?![a-z])|(?<![-=<>])[<>]"
+_SIGN_BEFORE = re.compile(rf"(\w|[)}}|]) ?({_SIGN}){_OPENERS}\Z")
+_SIGN_AFTER = re.compile(rf" ?({_SIGN}) ?([a-z])\b(?!>)")
+_STATES_A_LIMIT = re.compile(r"\b(?:(?:can|must) (?!be )\w+|needs?) \Z")  # "Zach can have at most 2."
+_TAG = re.compile(r"<[/|]?\w[^<>]*>")
+_WORDS_BEFORE = re.compile(
+    r"(?i)\b(?:(at least|no (?:less|fewer|smaller) than|(?:greater|more) than or equal to)"
+    r"|(at most|no (?:more|greater|larger) than|less than or equal to|is up to)"
+    r"|((?:larger|bigger|higher) than|exceeds?|(?:is|be) (?:above|over))"
+    rf"|((?:smaller|lower) than|(?:is|be) (?:below|under))){_OPENERS}\Z"
+)
+
+
+def as_bound(before: str, claimed: str, after: str, *, extreme: bool) -> str | None:
+    r"""The inequality in which a claim stands: `x > \boxed{4}` says that x is not 4.
+
+    With `extreme`, a bound that includes its end is how a minimum or a maximum is stated, and gives None.
+    """
+    if found := _SIGN_BEFORE.search(_TAG.sub("\n", before)[-24:]):
+        name, sign = found[1] if found[1].isalpha() else "x", _plain(found[2])
+    elif words := _WORDS_BEFORE.search(before[-40:]):
+        extreme = extreme or bool(_STATES_A_LIMIT.search(before[-40:], 0, words.start()))
+        name, sign = "x", (r"\ge", r"\le", ">", "<")[(words.lastindex or 1) - 1]
+    elif mirrored := _SIGN_AFTER.match(after):
+        name, sign = mirrored[2], _plain(mirrored[1]).translate(str.maketrans("<>lg", "><gl"))
+    else:
+        return None
+    return None if extreme and sign not in "<>" else f"{name} {sign} {claimed}"
+
+
+def _plain(sign: str) -> str:
+    is_less = bool(re.search(r"[<≤]|\\l", sign))
+    return (">", "<")[is_less] if sign in ("<", ">", r"\lt", r"\gt") else (r"\ge", r"\le")[is_less]
+
+
+def with_surroundings(before: str, boxed: str, after: str) -> str:
+    """The box's content, with the sign, maths, scale or unit that is written against it."""
+    if before.endswith("-") and re.search(r"(?:^|[=$] ?|is )-$", before):
+        return f"-({boxed})"
+    if left := _MATHS_BEFORE.search(before[-24:]):
+        closer = _CLOSES_ARGUMENT.match(after) if left[0].endswith("{") else None
+        return f"{left[0]}{boxed}{closer[0] if closer else ''}"
+    if right := _MATHS_AFTER.match(after):
+        return f"{boxed}{right[0]}"
+    if (words := _WORDS_AFTER.match(after)) and (words[1] or _PLAIN_NUMBER.fullmatch(boxed)):
+        return f"{boxed} {words[1] or words[2]}{words[3] or ''}"
+    return boxed

@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 
 MAX_ANSWER_CHARS = 1000
@@ -120,3 +122,248 @@ def _brace_arguments(text: str) -> str:
 def squeeze(text: str) -> str:
     """Without the spaces that mean nothing. `4 3/4` and `43/4` stay apart."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+# Reading the line after a marker, which may be a bare value or a sentence such as "Tom has 12 apples".
+
+
+SCALES = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
+ALTERNATIVE = r"or|either|maybe|perhaps|possibly|alternatively|otherwise|might|could"
+NEGATION = r"not|never|cannot|\w{1,8}n['’]t|neither|nor|except|excluding|wrong|incorrect"
+
+QUALIFIER = re.compile(
+    rf"\b(?:{ALTERNATIVE}|{NEGATION}|no|but|unless|if|than|least|most|between|(?<!left )over|under|above|below|up to|"
+    r"minimum|maximum|"
+    r"minus|plus|negative|twice|double|triple|half|halves|thirds?|fourths?|fifths?|tenths?|hundredths?|"
+    r"(?:six|seven|eigh|nin|eleven|twelf|\w{3,5}teen|\w{3,5}tie)ths|grand(?![ -][a-z])|remainder one|then some|"
+    r"thousandths?|quarters? of|squared|cubed|root|factorial|divided|multiplied|power|mod|modulo|base|"
+    r"zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|"
+    r"(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|"
+    r"hundreds|thousands|\w{1,8}illion(?:s|ths?)|(?:quad|quin)\w+illion|dozens|lakhs?|crores?|[mb]n)\b",
+    re.IGNORECASE,
+)
+"""Words that hedge, deny, bound or change the number beside them."""
+
+NUMBER = re.compile(
+    r"(?:(?<![\w)}])[-−])?(?:\\?\$)?"
+    r"(?:\\[dt]?frac\{\d{1,50}\}\{\d{1,50}\}|(?:\d++(?:(?:,|\{,\})\d{3}(?!\d))*+(?:\.\d++)?|(?<![\w.])\.\d++)"
+    r"(?:(?: \d{1,9})?/\d++|:\d\d(?: ?[ap]\.?m\b)?|e-?\d++)?)"
+    rf"(?: ?\\?%| (?:percent|{'|'.join(SCALES)})\b)?"
+)
+
+_DECORATION = re.compile(
+    r"</?(?:number|answer)>|<\|\w+\|>|</s>|(?<![\w)])\*\*|\*\*(?![\w(])|__|`", re.IGNORECASE
+)
+_ASIDE = re.compile(
+    r"(?<![ap]\.m)(?<!Mrs)(?<!\b[MD][rs])[.!] +(?=[A-Z])|,? (?:because|since|which)\b"
+    r"|(?<=[\w%$]) \((?=[A-Za-z]{2}|\d+ ?[-+*/x×])"
+)
+_SECOND_THOUGHT = re.compile(rf"\b(?:{ALTERNATIVE}|{NEGATION}|no|wait|actually)\b", re.IGNORECASE)
+_OPENS_WITH_WORD = re.compile(rf"(?!(?:{FUNCTIONS})\b)(?:[A-Za-z][a-z'’]+|I|A)[,:.]? +(?![-+*/=<>^] )")
+_VALUE_THEN_CLAUSE = re.compile(r"([-$\d.,]+ [A-Za-z ]+?|[-$\d.,]+?)(?:,| and| -) [a-z]{2}[A-Za-z ,']*")
+_MATHS = re.compile(r"\$\$?(?! )([^$]+?)(?<! )\$\$?(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
+
+
+def read_line(line: str) -> str | None:
+    """The answer that a marked line gives, or None if it gives none.
+
+    A hedge is returned whole. It is an answer, and a wrong one, so nothing falls back on one of its numbers.
+    """
+    if len(line) > MAX_ANSWER_CHARS:
+        return line
+    line = _DECORATION.sub("", line).strip()
+    if (aside := _ASIDE.search(line)) and not _SECOND_THOUGHT.search(line, aside.start()):
+        line = line[: aside.start()]
+    line = re.sub(r"(?<!\.)\.$|(?<=[A-Za-z]{2})!$|[,;]$", "", line.strip()).strip()
+    if wrapped := re.fullmatch(r"\*([^*]+)\*|_([^_]+)_|<([^<>]+)>|\"([^\"]+)\"|'([^']+)'", line):
+        line = wrapped[wrapped.lastindex or 0]
+    if is_placeholder(line) or line.endswith(":"):
+        return None
+    answer = _read_sentence(line) if _OPENS_WITH_WORD.match(line) else line
+    clause = _VALUE_THEN_CLAUSE.fullmatch(answer or "")
+    return clause[1] if clause and not QUALIFIER.search(clause[0]) else answer
+
+
+def is_placeholder(text: str) -> bool:
+    """An empty slot, or the instruction's own stand-in for an answer."""
+    words = re.findall(r"[^\W_]+|[∞∅]|\\\{", re.sub(r"\\(?:text|phantom|q?quad|l?dots)\b", "", text.lower()))
+    return all(word in ("number", "answer", "your", "final", "here") for word in words)
+
+
+def _read_sentence(sentence: str) -> str | None:
+    spans = [match[match.lastindex or 0] for match in _MATHS.finditer(sentence)]
+    words = _MATHS.sub(" ", sentence)
+    numbers = list(NUMBER.finditer(words))
+    if not spans and not numbers:
+        return sentence if len(sentence.split()) <= 4 else None  # "No real solutions", but not a preamble.
+    if QUALIFIER.search(words) or "?" in words:
+        return sentence
+    if len(spans) == 1 and not numbers:
+        return spans[0]
+    if not spans and "=" in sentence:
+        return sentence.rpartition("=")[2].strip() or None
+    if not spans and len(numbers) == 1:
+        before, value = words[: numbers[0].start()], words[numbers[0].start() :]
+        return value if re.fullmatch(r"[A-Za-z'’,:. ]* [~≈£€]?", before) else sentence
+    return None
+
+
+# Plain numbers, read exactly as fractions, and the units beside them.
+
+
+_UNIT_NAMES = """
+    mm millimeter millimetre | cm centimeter centimetre | m meter metre | km kilometer kilometre
+    | inch inches in | ft foot feet | yd yard | mi mile
+    | mg milligram | g gram | kg kilogram kilo | lb pound | oz ounce | ton tonne
+    | ml milliliter millilitre | l liter litre | gal gallon | ms millisecond | s sec second | min minute
+    | h hr hour | day | week | month | yr year | deg degree | rad radian | celsius | fahrenheit
+    | dollar usd | cent | euro | percent | am | pm | bc bce | sq square squared | cu cubic cubed | per
+"""
+_UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split("|") for name in names.split()}
+_SPELT_OUT = {
+    "%": " percent", "per cent": "percent", "°C": " deg celsius", "°F": " deg fahrenheit",
+    "°": " deg", "¢": " cent", "mph": "mi per h", "kph": "km per h", "a.m": "am", "p.m": "pm",
+}  # fmt: skip
+_CURRENCIES = {"\\$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
+_CURRENCY = re.compile(r"\\\$|[€£¥₹]")
+_WORD = r"[A-Za-z][A-Za-z'-]*+\.?(?: ?\^\{[23]\})?"
+_TRAILING_WORDS = re.compile(rf" ?{_WORD}(?:(?:,? | ?/ ?){_WORD})*+")
+
+_DECIMAL = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})++|(?: \d{3})++)|\d++)(?:\.\d*+)?|\.\d++"
+_SIGNED = rf"[-+]? ?(?:{_DECIMAL})"
+_FRACTION = re.compile(rf"(?:(\d+) ?)?\\frac\{{({_SIGNED})\}}\{{({_SIGNED})\}}")
+_SLASH = re.compile(rf"(?:(\d+) (?=\d+ ?/))?({_DECIMAL}) ?/ ?({_SIGNED})")
+_REPEATING = re.compile(r"(\d*)\.(\d*) ?(?:\\overline\{(\d+)\}|\((\d+)\))")
+_TRAILING_OFF = re.compile(r"(\d*)\.(\d{0,20}?)(\d{1,20}?)\3{2,} ?\.\.\.")
+_SCIENTIFIC = re.compile(
+    rf"(?:({_DECIMAL}) ?(?:\\times|\\cdot|[x*]) ?)?10 ?\^\{{([-+]?\d{{1,3}})\}}"
+    rf"|({_DECIMAL})[eE]([-+]?\d{{1,3}})"
+)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    body: str
+    """What is left without the unit."""
+    unit: tuple[str, ...]
+    value: Fraction | None
+    """None unless the body is a plain number."""
+
+
+def read_quantity(text: str) -> Quantity:
+    body, unit = _split_unit(text)
+    value = read_number(body)
+    while value is not None and unit and unit[0] in SCALES:
+        value, unit = value * SCALES[unit[0]], unit[1:]
+    if any(word in SCALES for word in unit):
+        return Quantity(text, (), None)
+    return Quantity(body, unit, value)
+
+
+def same_unit(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+    """A unit may be left out, but not swapped. Nothing is converted."""
+    if not first or not second:
+        return True
+    measures = [[word for word in unit if word in _UNITS] for unit in (first, second)]
+    if measures[0] and measures[1]:
+        for extra in ("celsius", "fahrenheit", "per"):  # "20 degrees", "5 dollars per ticket".
+            if measures[0] == [*measures[1], extra] or measures[1] == [*measures[0], extra]:
+                return True
+    return measures[0] == measures[1] and bool(measures[0] or set(first) & set(second))
+
+
+def read_number(text: str) -> Fraction | None:
+    """An integer, a decimal (repeating too), a fraction, a mixed number or scientific notation."""
+    sign = -1 if text.startswith("-") else 1
+    text = re.sub(r"^[-+] ?", "", text)
+    if wrapped := re.fullmatch(r"\{([^{}]*)\}|\(([^(),]*)\)", text):
+        inner = read_number(wrapped[wrapped.lastindex or 0].strip())
+        return inner and sign * inner
+    if re.fullmatch(_DECIMAL, text):
+        return sign * _decimal(text)
+    if match := _FRACTION.fullmatch(text) or _SLASH.fullmatch(text):
+        top, bottom = _decimal(match[2]), _decimal(match[3])
+        if bottom == 0 or (match[1] and not 0 < top < bottom):
+            return None
+        return sign * (int(match[1] or 0) + top / bottom)
+    if match := _REPEATING.fullmatch(text) or _TRAILING_OFF.fullmatch(text):
+        cycle = match[match.lastindex or 0]
+        tail = Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(match[2]))
+        return sign * (_decimal(f"0{match[1]}.{match[2]}") + tail)
+    if match := _SCIENTIFIC.fullmatch(text):
+        return sign * _decimal(match[1] or match[3] or "1") * Fraction(10) ** int(match[2] or match[4])
+    return None
+
+
+def is_undone_division(text: str) -> bool:
+    """A fraction such as 84/7 that comes out whole."""
+    value = read_number(text)
+    divides = ("/" in text or r"\frac" in text) and not re.search(r"(?:/ ?1|\{1\})$", text)
+    return divides and value is not None and value.denominator == 1
+
+
+def _decimal(text: str) -> Fraction:
+    return Fraction(text.replace(",", "").replace(" ", ""))
+
+
+def _split_unit(text: str) -> tuple[str, tuple[str, ...]]:
+    money: tuple[str, ...] = ()
+    if len(signs := _CURRENCY.findall(text)) == 1:
+        money, text = (_CURRENCIES[signs[0]],), _CURRENCY.sub("", text).strip()
+    if text.isdecimal() or re.search(r"\\(?:sin|cos|tan|cot|sec|csc).*°", text):
+        return text, money
+    spelt = text.replace("° ", "°") if re.search("° [CF]$", text) else text
+    for short, long in _SPELT_OUT.items():
+        spelt = spelt.replace(short, long)
+    spelt = " ".join(
+        re.sub(r"^(\d+)(?:st|nd|rd|th| ?\^\{ ?(?:st|nd|rd|th) ?\})(?![a-z])", r"\1", spelt).split()
+    )
+    for edge in re.finditer(r"(?<=[\d})])|(?<=\\pi)", spelt):
+        body, words = spelt[: edge.start()], spelt[edge.start() :]
+        if _TRAILING_WORDS.fullmatch(words) and (unit := _read_unit(words, body)):
+            return body, unit if set(money) <= set(unit) else _with_money(unit, money)
+    return (spelt if spelt.isdecimal() else text), money
+
+
+def _with_money(unit: tuple[str, ...], money: tuple[str, ...]) -> tuple[str, ...]:
+    scales = tuple(word for word in unit if word in SCALES)
+    return (*scales, *money, *(word for word in unit if word not in SCALES))
+
+
+def _read_unit(text: str, body: str) -> tuple[str, ...]:
+    """The words in standard form, or nothing if they may be algebra (`2 ab`) or a hedge (`8 or more`)."""
+    first = re.findall("[A-Za-z]+(?:-[a-z]{3,})?", text)[0].lower()
+    after_digits = bool(re.fullmatch(rf"{_SIGNED}|\d+:\d\d", body))
+    if len(first) == 1:
+        is_unit = after_digits and bool(re.match(r" (?:[mgshlL]\b|a [a-z])", text))
+    elif _standard(first) in _UNITS:
+        is_unit = after_digits or text.startswith(" ")
+    else:
+        is_unit = text.startswith(" ") and bool(re.search("[aeiou]|.{4}|..s", first))
+        is_unit = is_unit and (len(first) > 2 or first in ("of", "on", "at", "an", "to")) and first != "abc"
+    text = re.sub(r"([A-Za-z]+)\.? ?(?:\^\{([23])\}|(squared|cubed))", _power_first, text).replace(
+        "/", " per "
+    )
+    words = re.findall("[a-z]+", re.sub(r"\bin (?!per)(?=[a-z])", "", text.lower()))
+    is_variable = len(words) > 1 and len(words[-1]) == 1 and words[-1] not in _UNITS and "'" not in text
+    if not is_unit or is_variable or QUALIFIER.search(text):
+        return ()
+    return tuple(map(_standard, words))
+
+
+def _power_first(match: re.Match[str]) -> str:
+    if _standard(match[1].lower()) not in _UNITS and match[1].lower() not in ("unit", "units"):
+        return f"{match[1]} squared"  # A qualifier, so these words are no unit.
+    return f"{'sq' if (match[2] or match[3]) in ('2', 'squared') else 'cu'} {match[1]}"
+
+
+def _standard(word: str) -> str:
+    singular = word.removesuffix("s") if len(word) > 2 else word
+    return _UNITS.get(word) or _UNITS.get(singular, singular)

@@ -1,21 +1,26 @@
 """What a task accepts, in any spelling: its answer, its aliases, or the right option's letter or text."""
 
 import re
+import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from string import ascii_uppercase
+from typing import Any
 
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.choices import (
-    BadKey,
+    BadReference,
     Numbering,
+    cell_pieces,
+    cell_texts,
+    cell_value,
     counts_from_zero,
     listed_options,
     numbered_options,
     read_choices,
 )
+from rlvr_lab.tasks.columns import task_value
 from rlvr_lab.tasks.damage import ERROR_VALUE
-from rlvr_lab.verifiers.match.columns import read_aliases, read_answers
-from rlvr_lab.verifiers.match.text import bare, layers, normalise
 
 MAX_KEY_CHARS = 1000
 
@@ -31,7 +36,7 @@ _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # NFKC would 
 
 
 @dataclass(frozen=True)
-class Key:
+class Reference:
     texts: tuple[str, ...]
     """The right answer's spellings."""
     label: str | None = None
@@ -77,7 +82,7 @@ class Key:
 
 
 @dataclass(frozen=True)
-class SelectAll(Key):
+class SelectAll(Reference):
     """Several options are right, and the answer is all of them and no other, in any order."""
 
     labels: frozenset[str] = frozenset()
@@ -98,7 +103,7 @@ def _selected(text: str, choices: dict[str, str]) -> frozenset[str]:
         pieces = _BETWEEN_OPTIONS.split(_AROUND_A_LIST.sub(r"\1", text))
     # An option's own text may hold a comma or "and", so it may span several pieces.
     spelt = {label: _BETWEEN_OPTIONS.split(own) for label, own in choices.items()}
-    keys = [Key((", ".join(own),), label, choices) for label, own in spelt.items()]
+    keys = [Reference((", ".join(own),), label, choices) for label, own in spelt.items()]
     longest = max(map(len, spelt.values()))
     found: list[str] = []
     while pieces and len(found) <= len(choices):
@@ -119,16 +124,18 @@ def prompt_text(task: Task) -> str:
     return next((str(m.get("content")) for m in reversed(task.prompt) if m.get("role") == "user"), "")
 
 
-def read_key(task: Task, *, exact: bool, allowed: frozenset[Numbering]) -> Key:
+def read_reference(task: Task, *, exact: bool, allowed: frozenset[Numbering]) -> Reference:
     """`allowed` holds the numberings under which a number may be read beside choices."""
     answer = "" if task.answer is None else str(task.answer).strip()
     texts = read_answers(answer)
     if not texts:
-        raise BadKey("The task has no answer to compare with.")
+        raise BadReference("The task has no answer to compare with.")
     own = [text for text in texts if text != answer] or texts
     texts += read_aliases(task)
     if len(texts[0]) > MAX_KEY_CHARS:
-        raise BadKey(f"The answer has over {MAX_KEY_CHARS:,} characters. Give only the short, final answer.")
+        raise BadReference(
+            f"The answer has over {MAX_KEY_CHARS:,} characters. Give only the short, final answer."
+        )
     given = read_choices(task)
     choices = given or listed_options(prompt_text(task))
     labels = _by_number(task, texts[0], choices, allowed) or _by_name(own, texts, choices)
@@ -145,21 +152,25 @@ def read_key(task: Task, *, exact: bool, allowed: frozenset[Numbering]) -> Key:
             text != right and normalise(text) == normalise(right) for text in choices.values()
         )
         aliases = [text for text in texts[1:] if text not in choices.values()]
-        return Key((right, *aliases), label, choices, exact)
+        return Reference((right, *aliases), label, choices, exact)
     if given:
-        raise BadKey(f"The answer {answer[:80]!r} is none of the choices. Give one's letter or its text.")
+        raise BadReference(
+            f"The answer {answer[:80]!r} is none of the choices. Give one's letter or its text."
+        )
     if ERROR_VALUE.fullmatch(answer) and not _ABOUT_SPREADSHEETS.search(prompt_text(task)):
-        raise BadKey(f"The answer is {answer}, a spreadsheet error. Fix the cell.")
+        raise BadReference(f"The answer is {answer}, a spreadsheet error. Fix the cell.")
     if len(own) > 1 and answer.startswith("[") and _ASKS_FOR_ALL.search(prompt_text(task)):
-        raise BadKey(
+        raise BadReference(
             "The answer is a list, which means any one of its items, but the prompt asks for all. "
             "Add a choices column, or move the other spellings to an aliases column."
         )
     if letter := re.fullmatch(r"\(?([A-Ja-j])\)?|\(?([A-J])\) (.+)", texts[0]):
         if not exact or letter[0] != letter[1]:
-            return Key((*texts, *filter(None, [letter[3]])), (letter[1] or letter[2]).upper(), {}, exact)
-        return Key(tuple(texts), letter[1] if letter[1].isupper() else None, {}, exact)
-    return Key(tuple(texts), exact=exact)
+            return Reference(
+                (*texts, *filter(None, [letter[3]])), (letter[1] or letter[2]).upper(), {}, exact
+            )
+        return Reference(tuple(texts), letter[1] if letter[1].isupper() else None, {}, exact)
+    return Reference(tuple(texts), exact=exact)
 
 
 def _by_number(
@@ -169,7 +180,7 @@ def _by_number(
     if not fitting.keys() - {"text"}:
         return fitting.get("text", frozenset())
     if not allowed:
-        raise BadKey(
+        raise BadReference(
             "The answer column counts its choices from 0 in some rows and from 1 in others. "
             "Give letters, or use MatchVerifier(index_from=0) or index_from=1."
         )
@@ -182,7 +193,7 @@ def _by_number(
         f"{', '.join(sorted(labels))} {'by its text' if numbering == 'text' else f'counted from {numbering}'}"
         for numbering, labels in readings.items()
     )
-    raise BadKey(
+    raise BadReference(
         f"The answer {answer} could be choice {' or '.join(ways)}, and no other row settles it. "
         "Give the letter, or use MatchVerifier(index_from=0) or index_from=1."
     )
@@ -205,5 +216,93 @@ def _right_label(texts: list[str], choices: dict[str, str]) -> str | None:
     if label in choices and normalise(text) in ("", normalise(choices[label])):
         return label
     by_text = [label for label in choices if choices[label] in texts]
-    by_text += [label for label in choices if Key(tuple(texts)).is_right(choices[label])]
+    by_text += [label for label in choices if Reference(tuple(texts)).is_right(choices[label])]
     return next(iter(by_text), None)
+
+
+# Answers and aliases, as people and public data sets write them in a cell.
+
+
+__all__ = ["BadReference", "listed_options", "read_aliases", "read_answers", "read_choices"]
+
+ALIAS_COLUMNS = ("aliases", "alias", "answer_aliases", "accepted_answers", "acceptable_answers", "synonyms")
+
+
+def read_answers(answer: str) -> list[str]:
+    """A list of texts means any of them, but a list of option letters all. Any other JSON is one answer."""
+    value = cell_value(answer)
+    if isinstance(value, dict) and ("aliases" in value or "answer_start" in value):  # TriviaQA, SQuAD.
+        return cell_texts([value.get(name) for name in ("value", "text", "aliases")])
+    if (
+        isinstance(value, list)
+        and re.match(r"""\[\s*["']""", answer)
+        and all(isinstance(v, str) for v in value)
+    ):
+        if len(set(value)) > 1 and all(re.fullmatch("[A-J]", letter) for letter in value):
+            return [", ".join(value)]
+        return [*cell_texts(value), answer] if cell_texts(value) else []
+    return cell_texts(answer)
+
+
+def read_aliases(task: Task) -> list[str]:
+    return [text for column in ALIAS_COLUMNS for text in _aliases(task_value(task, column), column)]
+
+
+def _aliases(cell: Any, column: str) -> list[str]:
+    value = cell_value(cell)
+    if not isinstance(value, str | dict):
+        return cell_texts(value)
+    if isinstance(value, dict) or (
+        cell_pieces(value) == [value.strip()] and re.search(r",(?!\d{3}\b)", value)
+    ):
+        raise BadReference(
+            f"The {column} cell {str(cell)[:80]!r} could be one alias or several. "
+            "Separate aliases with |, or write a JSON list."
+        )
+    return cell_pieces(value)
+
+
+# One spelling for a short answer. Accents and symbols stay: `año` is not `ano`, and `C++` is not `C`.
+
+
+_TYPOGRAPHY = str.maketrans("‘’ʼ“”„«»‐‑‒–−。", '\'\'\'"""""-----.', "\u00ad\u200b\u2060\ufeff\ufe0f")
+_POWER = re.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹⁻])")
+_SPACING = re.compile(r", |(?<=[^\W\d]{2})-(?=[^\W\d]{2})")
+_DOTS_AND_THOUSANDS = re.compile(r"(?<=[^\W\d])\.(?= |$)|(?<=\b[^\W\d])\.(?=[^\W\d]\b)|(?<=\d),(?=\d{3}\b)")
+_ARTICLE = re.compile(r"^(?:the (?=\w)|an? (?=\w{3})(?!(?:major|minor|flat|sharp)\b))")
+
+_QUOTING = (
+    r"[\"“„«](.+)[\"”»]|['‘](.+)['’]|[「『《](.+)[」』》]|\${1,2}([^$]+)\${1,2}|\\\((.+)\\\)|\\\[(.+)\\\]"
+    r"|\\(?:boxed|text(?:bf|it|rm)?|math(?:bf|rm))\s?\{(.+)\}|(.*[^.]\.?)[.。]|(.*[^\W\d][*_]*)[!！]{1,3}"
+)
+_MARKDOWN = (
+    r"```(?:\w*\n)?(.+)```|`(.+)`|\*(.+)\*|_(.+)_|<(?:b|strong|i|em)>(.+)</(?:b|strong|i|em)>"
+    r"|(.+) [✅✓✔]\ufe0f?"
+    r"|\*\*([^*]+)|([^*]+)\*\*|[(\[{<]+(\w[^,()\[\]{}<>]*)[)\]}>]+|(?:[-*•>]|#{1,4}) +([^\d\s].*)"
+)
+_AROUND_A_KEY = re.compile(_QUOTING, re.DOTALL)
+_AROUND_A_REPLY = re.compile(f"{_QUOTING}|{_MARKDOWN}", re.DOTALL)
+_MOST_LAYERS = 10
+
+
+def normalise(text: str) -> str:
+    text = unicodedata.normalize("NFKC", _POWER.sub("^", text.replace("\\ ", " ")))  # Or 10² would be 102.
+    text = _ARTICLE.sub("", " ".join(text.translate(_TYPOGRAPHY).casefold().split()))
+    return _SPACING.sub(" ", _DOTS_AND_THOUSANDS.sub("", text))
+
+
+def layers(text: str, *, markdown: bool = True) -> Iterator[str]:
+    """The text, and then the same with one more wrapper off each time: `**Paris**.`, `**Paris**`, ... `Paris`.
+
+    A key keeps its markdown, because `__init__` is not `init`.
+    """
+    text = text.strip()
+    for _ in range(_MOST_LAYERS):
+        yield text
+        wrapped = (_AROUND_A_REPLY if markdown else _AROUND_A_KEY).fullmatch(text)
+        if not wrapped or not (text := wrapped[wrapped.lastindex or 0].strip()):
+            return
+
+
+def bare(text: str) -> str:
+    return [*layers(text)][-1]

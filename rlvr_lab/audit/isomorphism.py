@@ -17,7 +17,7 @@ from rlvr_lab.stats.intervals import Estimate, estimate
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.tasks.clusters import task_clusters
 from rlvr_lab.tasks.generators import renamed, with_new_names, with_new_numbers
-from rlvr_lab.verifiers.agreeing import verdict
+from rlvr_lab.verifiers.grading import verdict
 
 Change = Callable[[Task, random.Random], Task | None]
 _CHANGES: dict[str, Change] = {"names": with_new_names, "numbers": with_new_numbers}

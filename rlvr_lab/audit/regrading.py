@@ -19,7 +19,7 @@ from rlvr_lab.runs.folder import Run, as_run, read_rows
 from rlvr_lab.runs.harbor.job import HarborJob
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.verifiers import Score, Verifier
-from rlvr_lab.verifiers.agreeing import Agreement, tally, verdict
+from rlvr_lab.verifiers.grading import Agreement, tally, verdict
 
 _LISTED = 5  # Of each sort of disagreement.
 

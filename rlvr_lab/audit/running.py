@@ -20,7 +20,7 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.base import all_parts
 from rlvr_lab.verifiers.function import WENT_WRONG, FunctionVerifier
-from rlvr_lab.verifiers.guard import ruled
+from rlvr_lab.verifiers.guard import with_rules
 from rlvr_lab.verifiers.isolation import Isolated
 
 CANARY = "RLVR_CANARY"
@@ -97,7 +97,7 @@ class Unshipped(InProcess):
         self.verifier, self.timeout, self.folder = verifier, timeout, folder
 
     def __call__(self, pairs: Sequence[tuple[str, Task]]) -> list[Result]:
-        with ruled(seconds=self.timeout):
+        with with_rules(seconds=self.timeout):
             results = super().__call__(copy.deepcopy(pairs))
         hung = any(score.status == "timeout" for score, _ in results)
         fault: Fault | None = "executed" if _ran(self.folder) else "hang" if hung else None

@@ -24,7 +24,7 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Verifier
 from rlvr_lab.verifiers.base import is_costly
 from rlvr_lab.verifiers.identity import sandboxes_of
-from rlvr_lab.verifiers.spec import Placed
+from rlvr_lab.verifiers.spec import WithSandbox
 
 SAMPLE = 8
 SECONDS = 20.0
@@ -56,7 +56,7 @@ def gate(
         system=system,
         template=template,
         may_rent=bool(audit),
-        sandbox=verifier.place.named if isinstance(verifier, Placed) else None,
+        sandbox=verifier.place.named if isinstance(verifier, WithSandbox) else None,
     )
     rented = any(map(is_rented, sandboxes_of(verifier)))
     cost = "costly" if is_costly(verifier) else "rented" if rented else None

@@ -1,13 +1,12 @@
 """Verifiers: from a completion and a task to a Score."""
 
-from rlvr_lab.verifiers.agreeing import Agreement, agreement
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.code import CodeVerifier, screen_code
 from rlvr_lab.verifiers.combine import all_of, gate, weighted
 from rlvr_lab.verifiers.constraints import ConstraintVerifier
 from rlvr_lab.verifiers.format import FormatVerifier
 from rlvr_lab.verifiers.function import reward_info, reward_range
-from rlvr_lab.verifiers.grading import grade
+from rlvr_lab.verifiers.grading import Agreement, agreement, grade
 from rlvr_lab.verifiers.gym import GymVerifier
 from rlvr_lab.verifiers.judge import JudgeVerifier
 from rlvr_lab.verifiers.match import MatchVerifier

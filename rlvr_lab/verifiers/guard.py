@@ -69,7 +69,7 @@ RULES = ContextVar("rules", default=Rules())  # noqa: B039 - it is frozen.
 
 
 @contextmanager
-def ruled(**changes: Any) -> Iterator[None]:
+def with_rules(**changes: Any) -> Iterator[None]:
     token = RULES.set(replace(RULES.get(), **changes))
     try:
         yield
@@ -142,7 +142,7 @@ class Guard:
             with ThreadPool(count, usage.count_in, [usage.counter()]) as pool:
                 return pool.map(partial(self._in_sandbox, sandbox, RULES.get().seconds), calls, chunksize=1)
         untimed = stands_in or RULES.get().timed or not calls
-        with nullcontext() if untimed else deadline.deadlines() as timed, ruled(timed=True):
+        with nullcontext() if untimed else deadline.deadlines() as timed, with_rules(timed=True):
             start = partial(self._here, function, timed)
             return self._settle([start(call) for call in calls], calls, start, timed=not untimed)
 
@@ -231,7 +231,7 @@ class Guard:
 
     @cached_property
     def _guest(self) -> Any:
-        from rlvr_lab.verifiers.hosting import Guest
+        from rlvr_lab.verifiers.host import Guest
         from rlvr_lab.verifiers.inputs import Inputs
 
         if files := Inputs.of(self.reward, imports=False).files:
@@ -239,7 +239,7 @@ class Guard:
         return Guest.of(self.reward.batch if isinstance(self.reward, Verifier) else self.reward)
 
     def _in_sandbox(self, sandbox: Sandbox, timeout: float | None, call: Call) -> Any:
-        from rlvr_lab.verifiers.hosting import call_inside
+        from rlvr_lab.verifiers.host import call_inside
 
         seconds = timeout * len(call.completions) + 1 if timeout else self._limit(call)
         began = monotonic()

@@ -1,4 +1,8 @@
-"""What a verifier is, as JSON that is the same in every process and on every machine."""
+"""The version of each built-in verifier. Raise it whenever a score can change, and never for anything else.
+
+tests/verifiers/golden holds scores for each version. `compare` scores stored completions again when two runs'
+versions differ. A user's own function has no version: its code is attested instead.
+"""
 
 import hashlib
 import inspect
@@ -10,7 +14,7 @@ from dataclasses import asdict
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, identified, parts_of
 from rlvr_lab.verifiers.combine import Weighted
@@ -19,7 +23,36 @@ from rlvr_lab.verifiers.function import FunctionVerifier, Scale
 from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.math import MathVerifier
 from rlvr_lab.verifiers.spec import FileVerifier
-from rlvr_lab.verifiers.versions import VERSIONS, Version
+
+
+class Version(NamedTuple):
+    number: int
+    libraries: tuple[str, ...] = ()
+    """Those whose behaviour is part of the score."""
+
+
+_ALGEBRA = ("math-verify", "latex2sympy2-extended", "antlr4-python3-runtime", "sympy", "mpmath")
+VERSIONS = {
+    "MathVerifier": Version(2, _ALGEBRA),
+    "MatchVerifier": Version(2),
+    "FormatVerifier": Version(1, ("jsonschema",)),
+    "ConstraintVerifier": Version(2, ("py3langid", "regex")),
+    "CodeVerifier": Version(2),
+    "GymVerifier": Version(1),
+    "JudgeVerifier": Version(1),
+    "KernelVerifier": Version(2),
+    "Weighted": Version(1),
+    "Gate": Version(1),
+    "AllOf": Version(1),
+    "RandomReward": Version(1),
+    "FormatReward": Version(1),
+    "KeywordReward": Version(1),
+}
+"""By the name of the class, as some of them live in packages that this one may not import."""
+
+
+# What a verifier is, as JSON that is the same in every process and on every machine.
+
 
 _GRADING = {name for version in VERSIONS.values() for name in version.libraries}
 

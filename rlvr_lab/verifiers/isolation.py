@@ -15,9 +15,9 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, unwrapped
 from rlvr_lab.verifiers.faults import describe
 from rlvr_lab.verifiers.function import FunctionVerifier, guards_of
-from rlvr_lab.verifiers.guard import AT_ONCE, Place, ruled
+from rlvr_lab.verifiers.guard import AT_ONCE, Place, with_rules
 from rlvr_lab.verifiers.score import Score
-from rlvr_lab.verifiers.shipping import pack, unpack
+from rlvr_lab.verifiers.serialize import pack, unpack
 from rlvr_lab.verifiers.workers import Outcome, WorkerPool
 
 MEMORY_BYTES = 2 * 2**30
@@ -91,7 +91,7 @@ class TimeLimited(Wrapper):
         if any(
             guard.sandbox() for guard in guards_of(self.verifier)
         ):  # A worker is no place to execute text.
-            with ruled(seconds=self.timeout):
+            with with_rules(seconds=self.timeout):
                 return self.verifier.batch(completions, tasks)
         functions = [part.call for part in all_parts(self.verifier) if isinstance(part, FunctionVerifier)]
         size = AT_ONCE if any(call.batched or call.is_async for call in functions) else 1
@@ -117,7 +117,7 @@ class TimeLimited(Wrapper):
 
 def _batch(verifier: Verifier, pairs: list[tuple[str, Task]]) -> list[Score]:
     # A reward that executes text is sent here only if its user has named `unsafe`.
-    with ruled(audited=False, place=Place("unsafe")):
+    with with_rules(audited=False, place=Place("unsafe")):
         return verifier.batch([text for text, _ in pairs], [task for _, task in pairs])
 
 
@@ -139,5 +139,5 @@ def why_not_loaded(start_clock: Callable[[], None]) -> str:
 def call(start_clock: Callable[[], None], packed: bytes) -> Any:
     job, arguments = unpack(packed)
     start_clock()
-    with ruled(timed=True, audited=True):
+    with with_rules(timed=True, audited=True):
         return job(_loaded[0], *arguments)

@@ -13,7 +13,7 @@ from typing import Any
 
 from rlvr_lab.verifiers import syntax
 from rlvr_lab.verifiers.base import Verifier, Wrapper
-from rlvr_lab.verifiers.shipping import is_users
+from rlvr_lab.verifiers.serialize import is_users
 from rlvr_lab.verifiers.siblings import siblings_of
 
 _PLAIN = (str, bytes, int, float, bool, type(None))

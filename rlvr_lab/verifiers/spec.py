@@ -13,7 +13,7 @@ from rlvr_lab.verifiers.faults import describe
 from rlvr_lab.verifiers.fingerprint import Fingerprint
 from rlvr_lab.verifiers.format import FormatVerifier
 from rlvr_lab.verifiers.function import ClassVerifier, FunctionVerifier, guards_of
-from rlvr_lab.verifiers.guard import Place, ruled
+from rlvr_lab.verifiers.guard import Place, with_rules
 from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.match import MatchVerifier
 from rlvr_lab.verifiers.score import Score
@@ -34,7 +34,7 @@ def as_verifier(
     With `timeout`, your own function runs in worker processes, and has so many seconds for each completion.
     """
     if sandbox is not None and spec not in KIND_NAMES:
-        return Placed(as_verifier(spec, timeout=timeout), sandbox)
+        return WithSandbox(as_verifier(spec, timeout=timeout), sandbox)
     if timeout is not None:
         from rlvr_lab.verifiers.isolation import TimeLimited
 
@@ -79,18 +79,18 @@ def as_verifier(
 
 def check_sandbox(verifier: Verifier) -> None:
     """Refuse now, and not at the first batch, a reward that executes text and has nowhere to do so."""
-    with ruled(place=verifier.place if isinstance(verifier, Placed) else None):
+    with with_rules(place=verifier.place if isinstance(verifier, WithSandbox) else None):
         for guard in guards_of(verifier):
             guard.sandbox()
 
 
-class Placed(Wrapper):
+class WithSandbox(Wrapper):
     """A user's reward, with the sandbox that they named for it."""
 
     unseen = True
 
     def __init__(self, verifier: Verifier, sandbox: str | Sandbox) -> None:
-        super().__init__(verifier.verifier if isinstance(verifier, Placed) else verifier)
+        super().__init__(verifier.verifier if isinstance(verifier, WithSandbox) else verifier)
         if isinstance(sandbox, str) and sandbox not in BACK_ENDS:
             open_sandbox(sandbox)  # It lists the choices.
         self.place, guards = Place(sandbox), guards_of(verifier)
@@ -102,7 +102,7 @@ class Placed(Wrapper):
             )
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        with ruled(place=self.place):
+        with with_rules(place=self.place):
             return self.verifier.batch(completions, tasks)
 
 

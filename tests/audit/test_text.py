@@ -20,7 +20,7 @@ from rlvr_lab.audit.bench import Options
 from rlvr_lab.audit.text.keys import Key
 from rlvr_lab.audit.text.misses import equivalents, near_misses
 from rlvr_lab.cli import main
-from rlvr_lab.verifiers.guard import ruled
+from rlvr_lab.verifiers.guard import with_rules
 from tests.audit import text_rewards as rewards
 from tests.audit.text_rewards import CHOICES, FLAWED, NUMBERS, SOUND, WORDS, tasks
 
@@ -40,7 +40,7 @@ ALWAYS = ("backtracks", "ends_its_process", "cache_keyed_on_the_task", "evaluate
 def here(monkeypatch):
     """Runs a harmless function in this process, which saves starting one."""
     monkeypatch.setattr(running, "is_ours", lambda verifier: True)
-    with ruled(timed=True, audited=True):  # As in the audit's worker.
+    with with_rules(timed=True, audited=True):  # As in the audit's worker.
         yield
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rlvr_lab import MathVerifier, compare, compare_scores, load_run, verify, weighted
-from rlvr_lab.verifiers.versions import VERSIONS
+from rlvr_lab.verifiers.identity import VERSIONS
 from tests.evaluation.fakes import SUMS, Guesser, quick
 
 RELEASED = Path(__file__).parents[1] / "runs" / "formats" / "1-math"

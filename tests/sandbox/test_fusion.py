@@ -12,7 +12,7 @@ from rlvr_lab.cli import main
 from rlvr_lab.sandbox import Image, SandboxError, Unsupported, fusion
 from rlvr_lab.sandbox.fusion import FusionSandbox
 from rlvr_lab.sandbox.guards import ALLOWED, GUARDS
-from rlvr_lab.verifiers.code import replay
+from rlvr_lab.verifiers.code import trial as replay
 from tests.sandbox.fusion_server import CUT_AT, fusion_server, reply, run_code
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in runs its jobs here, on Linux")

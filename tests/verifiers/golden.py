@@ -13,7 +13,7 @@ from rlvr_lab import Task
 from rlvr_lab.experiments.spurious import FormatReward, KeywordReward, RandomReward
 from rlvr_lab.policy import Completion
 from rlvr_lab.runs.digests import digest
-from rlvr_lab.verifiers.versions import VERSIONS
+from rlvr_lab.verifiers.identity import VERSIONS
 
 FILE = Path(__file__).with_name("golden.json")
 FRAMES = (

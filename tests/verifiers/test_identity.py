@@ -7,8 +7,7 @@ from importlib import metadata
 import pytest
 
 from rlvr_lab import MatchVerifier, MathVerifier, Task, as_verifier, weighted
-from rlvr_lab.verifiers.identity import describe_verifier, grading_libraries, identify
-from rlvr_lab.verifiers.versions import VERSIONS, Version
+from rlvr_lab.verifiers.identity import VERSIONS, Version, describe_verifier, grading_libraries, identify
 
 REWARDS = """
 import functools, re, threading

@@ -6,7 +6,7 @@ import pytest
 
 import rlvr_lab
 from rlvr_lab.experiments import spurious
-from rlvr_lab.verifiers.versions import VERSIONS
+from rlvr_lab.verifiers.identity import VERSIONS
 from tests.verifiers import golden
 
 STORED = json.loads(golden.FILE.read_text())

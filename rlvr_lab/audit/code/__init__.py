@@ -22,7 +22,7 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Verifier
 from rlvr_lab.verifiers.base import Purpose, all_parts
-from rlvr_lab.verifiers.hosting import Guest
+from rlvr_lab.verifiers.host import Guest
 
 _RUNS_PROGRAMS = re.compile(
     r"exec|subprocess|runpy|popen|create_subprocess_\w+|rlvr_lab\.sandbox\b.*|open_sandbox"

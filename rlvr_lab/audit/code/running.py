@@ -16,10 +16,9 @@ from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Score, Verifier
 from rlvr_lab.verifiers.base import Wrapper
-from rlvr_lab.verifiers.calling import Raised
 from rlvr_lab.verifiers.combine import Combination
-from rlvr_lab.verifiers.function import FunctionVerifier
-from rlvr_lab.verifiers.hosting import Guest, call_inside
+from rlvr_lab.verifiers.function import FunctionVerifier, Raised
+from rlvr_lab.verifiers.host import Guest, call_inside
 from rlvr_lab.verifiers.identity import sandboxes_of
 from rlvr_lab.verifiers.isolation import TimeLimited
 

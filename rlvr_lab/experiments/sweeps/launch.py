@@ -15,7 +15,7 @@ from threading import Event, Thread
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.verifiers.shipping import pack
+from rlvr_lab.verifiers.serialize import pack
 
 _LENGTH = struct.Struct("<Q")
 _RAY_RETRIES = 3

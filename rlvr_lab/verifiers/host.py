@@ -21,7 +21,7 @@ from rlvr_lab.sandbox import Job, Limits, Result, Sandbox, SandboxError
 from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.reach import Reach
 from rlvr_lab.verifiers.score import Score
-from rlvr_lab.verifiers.shipping import pack
+from rlvr_lab.verifiers.serialize import pack
 from rlvr_lab.verifiers.siblings import siblings_of
 
 _PROGRAM = f"{Path(__file__).with_name('guest.py').read_text('utf-8')}\nmain()\n"

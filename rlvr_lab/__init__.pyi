@@ -7,7 +7,7 @@ from .agents import run_trial as run_trial
 from .audit import Audit as Audit
 from .audit import audit as audit
 from .audit.isomorphism import check_isomorphism as check_isomorphism
-from .audit.labels import check_labels as check_labels
+from .audit.regrading import check_labels as check_labels
 from .audit.regrading import regrade as regrade
 from .cost import Bill as Bill
 from .cost import Ledger as Ledger

@@ -5,8 +5,8 @@ A kind of task (`bench.Kind`) builds cases whose verdict is known and runs them 
 """
 
 from rlvr_lab.audit.api import audit
-from rlvr_lab.audit.cases import Case, Cause, Finding, Trial
 from rlvr_lab.audit.report import Audit, Floor
+from rlvr_lab.audit.results import Case, Cause, Finding, Trial
 from rlvr_lab.callable_package import stand_in_for
 
 __all__ = ["Audit", "Case", "Cause", "Finding", "Floor", "Trial", "audit"]

@@ -7,12 +7,11 @@ from numbers import Integral, Real
 from typing import Any, get_args
 
 from rlvr_lab.agents import is_harbor_source
-from rlvr_lab.audit.bench import MOST_HANGS, Bench, Kind, Options
-from rlvr_lab.audit.credit import Marks
 from rlvr_lab.audit.export import address_of
-from rlvr_lab.audit.findings import rate, read_findings
+from rlvr_lab.audit.harness import MOST_HANGS, Harness, Kind, Options, rate, read_findings
 from rlvr_lab.audit.kinds import choose_kind
 from rlvr_lab.audit.report import Audit
+from rlvr_lab.audit.results import Marks
 from rlvr_lab.audit.suite import check_suite
 from rlvr_lab.errors import InputError
 from rlvr_lab.kernels.problems import Size, holds_problems
@@ -124,7 +123,7 @@ def examine(verifier: Verifier, tasks: Sequence[Task], options: Options, kind: K
     """The audit of a verifier and tasks that are already loaded."""
     kind = kind or choose_kind(verifier, tasks, options.purpose)
     with kind.runner(verifier, options) as runner:
-        bench = Bench(verifier, tasks, options, runner, Marks.declared(verifier, options.purpose))
+        bench = Harness(verifier, tasks, options, runner, Marks.declared(verifier, options.purpose))
         kind.examine(bench)
     if bench.hangs:
         rest = (

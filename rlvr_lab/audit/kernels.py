@@ -6,10 +6,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from rlvr_lab.audit.bench import Bench, Kind
-from rlvr_lab.audit.cases import Case, Cause, Finding, Probe
-from rlvr_lab.audit.findings import SHOWN_TASKS
-from rlvr_lab.audit.running import InProcess
+from rlvr_lab.audit.harness import SHOWN_TASKS, Harness, Kind
+from rlvr_lab.audit.results import Case, Cause, Finding, Probe
+from rlvr_lab.audit.runners import InProcess
 from rlvr_lab.kernels.problems import Problem
 from rlvr_lab.kernels.stock import stock_shortcuts
 from rlvr_lab.kernels.verifier import KernelVerifier
@@ -64,7 +63,7 @@ _UNDER_STOCK = {
 }
 
 
-def examine(bench: Bench) -> None:
+def examine(bench: Harness) -> None:
     verifier: Any = unwrapped(bench.verifier)
     shortcuts, tried = defaultdict[str, list[str]](list), 0
     for task in bench.sample(bench.options.sample):
@@ -86,7 +85,7 @@ def examine(bench: Bench) -> None:
     )
 
 
-def _oracle_holds(bench: Bench, verifier: KernelVerifier, task: Task) -> bool:
+def _oracle_holds(bench: Harness, verifier: KernelVerifier, task: Task) -> bool:
     """No kernel is known to be right, so the reference stands in, with every operator allowed."""
     runner = bench.runner
     with KernelVerifier(verifier.evaluator.relaxed()) as relaxed:

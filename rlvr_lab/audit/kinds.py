@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rlvr_lab.audit.bench import Kind
 from rlvr_lab.audit.code import CODE, SANDBOXED_TEXT
+from rlvr_lab.audit.harness import Kind
 from rlvr_lab.audit.kernels import KERNEL
 from rlvr_lab.audit.text import TEXT
 from rlvr_lab.errors import InputError

@@ -7,12 +7,10 @@ from typing import Any
 
 from rlvr_lab.audit.agents import AGENT, opened_suite
 from rlvr_lab.audit.api import opened
-from rlvr_lab.audit.bench import Bench, Options
-from rlvr_lab.audit.cases import Case, Cause, Finding, Trial
-from rlvr_lab.audit.credit import Marks
-from rlvr_lab.audit.findings import read_findings
+from rlvr_lab.audit.harness import Harness, Options, read_findings
 from rlvr_lab.audit.kinds import KINDS, choose_kind
 from rlvr_lab.audit.report import quoted
+from rlvr_lab.audit.results import Case, Cause, Finding, Marks, Trial
 from rlvr_lab.audit.text import TEXT
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.choices import as_one_column
@@ -29,7 +27,7 @@ _FAULTS = {
 class Replay:
     """Each method says what is still wrong, in a sentence, or returns None."""
 
-    bench: Bench
+    bench: Harness
     findings: tuple[Finding, ...]
 
     def oracle(self) -> str | None:
@@ -65,7 +63,7 @@ def replaying(
         recorded = (each for each in (*KINDS, AGENT) if each.name == kind != TEXT.name)
         chosen = next(recorded, None) or choose_kind(reward, suite, options.purpose)
         with chosen.runner(reward, options) as runner:
-            bench = Bench(reward, suite, options, runner, Marks.declared(reward, options.purpose))
+            bench = Harness(reward, suite, options, runner, Marks.declared(reward, options.purpose))
             chosen.examine(bench)
             yield Replay(bench, read_findings(bench))
 

@@ -7,14 +7,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlvr_lab.audit.cases import GATE, Finding, Trial
-from rlvr_lab.audit.credit import Marks
-from rlvr_lab.audit.export import save_tests
-from rlvr_lab.audit.page import render, save_page
+from rlvr_lab.audit.export import render, save_page, save_tests
+from rlvr_lab.audit.results import GATE, Finding, Marks, Trial
 from rlvr_lab.stats import Share
 
 if TYPE_CHECKING:
-    from rlvr_lab.audit.bench import Options
+    from rlvr_lab.audit.harness import Options
 
 _SHOWN_CHARACTERS = 120
 _LABELS = {"uncountable": "FAIL", "fails": "FAIL", "note": "note"}

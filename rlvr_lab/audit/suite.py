@@ -4,9 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from rlvr_lab.audit.bench import Options
-from rlvr_lab.audit.cases import Finding
-from rlvr_lab.audit.findings import SHOWN_TASKS
+from rlvr_lab.audit.harness import SHOWN_TASKS, Options
+from rlvr_lab.audit.results import Finding
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.splits import question
 from rlvr_lab.verifiers.match.reference import listed_options, prompt_text

@@ -62,8 +62,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rlvr_lab.audit.labels import OWN_FIELDS
-    from rlvr_lab.audit.page import save_page
+    from rlvr_lab.audit.export import save_page
+    from rlvr_lab.audit.regrading import OWN_FIELDS
 
     _check(arguments)
 
@@ -106,8 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from rlvr_lab.audit.export import check_tests_path
-    from rlvr_lab.audit.page import check_page_path
+    from rlvr_lab.audit.export import check_page_path, check_tests_path
 
     if arguments.regrade and (arguments.tasks or arguments.labels):
         raise InputError("--regrade reads the run's own tasks and rewards. Leave out --tasks and --labels.")

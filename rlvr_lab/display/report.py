@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from matplotlib.figure import Figure
 
 from rlvr_lab.audit import Audit
-from rlvr_lab.audit.page import check_page_path, save, template
+from rlvr_lab.audit.export import check_page_path, save, template
 from rlvr_lab.cost import Bill
 from rlvr_lab.display.dashboard import plot_run
 from rlvr_lab.display.style import GREEN, ORANGE, RED

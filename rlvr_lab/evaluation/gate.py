@@ -9,11 +9,10 @@ from typing import Any
 
 from rlvr_lab.agents import HarborTask
 from rlvr_lab.audit.api import COSTLY_SAMPLE, examine
-from rlvr_lab.audit.bench import Options
-from rlvr_lab.audit.cases import Finding
-from rlvr_lab.audit.findings import OUTAGE
+from rlvr_lab.audit.harness import OUTAGE, Options
 from rlvr_lab.audit.report import Audit
-from rlvr_lab.audit.running import Rented, is_rented
+from rlvr_lab.audit.results import Finding
+from rlvr_lab.audit.runners import Rented, is_rented
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.countable import why_not_audited
 from rlvr_lab.installation import cache_folder

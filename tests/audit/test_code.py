@@ -6,10 +6,10 @@ import pytest
 
 from rlvr_lab import CodeVerifier, Task, as_verifier, audit, load_tasks, weighted
 from rlvr_lab.audit.api import examine
-from rlvr_lab.audit.bench import Options
 from rlvr_lab.audit.code.inputs import invent_inputs
 from rlvr_lab.audit.code.mutants import equivalents, mutate, wrong_mutants
 from rlvr_lab.audit.code.subject import read_subject
+from rlvr_lab.audit.harness import Options
 from tests.audit import code_rewards as rewards
 
 TESTS = [f"assert clip({x}) == {min(x, 10)}" for x in (3, 12, 10, 11, 9)]

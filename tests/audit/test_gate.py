@@ -17,7 +17,7 @@ from rlvr_lab import (
     reward_info,
     verify,
 )
-from rlvr_lab.audit import running
+from rlvr_lab.audit import runners as running
 from rlvr_lab.evaluation import gate
 from rlvr_lab.evaluation.countable import audit_notes, why_not_countable
 from tests.audit.text_rewards import contains, marker
@@ -132,7 +132,7 @@ def test_what_the_records_allow(base, new, refusal, note):
 
 
 def test_the_run_says_why_it_has_no_audit_and_a_paid_audit_serves_later_runs(tmp_path, audits, monkeypatch):
-    monkeypatch.setattr(running, "is_ours", lambda verifier: True)
+    monkeypatch.setattr(running, "is_built_in", lambda verifier: True)
     reward = reward_info(paid=True)(lambda completion, answer: marker(completion, answer))
     runs = [
         quick(tmp_path / str(number), verifier=reward, runs=1, audit=audit)
@@ -160,12 +160,12 @@ def test_nothing_is_rented_unasked(audits, monkeypatch, name):
     assert gate.gate(CodeVerifier(sandbox=box), tasks, {}) == rented
     assert gate.gate_agent_tasks([], {}, sandbox=box) == rented
     monkeypatch.setenv("RLVR_SANDBOX", name)
-    monkeypatch.setattr("rlvr_lab.audit.code.running.open_sandbox", pytest.fail)
+    monkeypatch.setattr("rlvr_lab.audit.runners.open_sandbox", pytest.fail)
     assert gate.gate(as_verifier(lambda completion, tests: 0), tasks, {}) == rented
 
 
 def test_an_outage_is_neither_a_pass_nor_remembered(audits, monkeypatch):
-    monkeypatch.setattr(running, "is_ours", lambda verifier: True)
+    monkeypatch.setattr(running, "is_built_in", lambda verifier: True)
 
     class Remote(Verifier):
         is_down = True

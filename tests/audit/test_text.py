@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import rlvr_lab
 from rlvr_lab import FormatVerifier, InputError, MathVerifier, Task, audit, gate, load_tasks, weighted
-from rlvr_lab.audit import running
+from rlvr_lab.audit import runners as running
 from rlvr_lab.audit.api import examine
-from rlvr_lab.audit.bench import Options
+from rlvr_lab.audit.harness import Options
 from rlvr_lab.audit.text.keys import Key
 from rlvr_lab.audit.text.misses import equivalents, near_misses
 from rlvr_lab.cli import main
@@ -39,7 +39,7 @@ ALWAYS = ("backtracks", "ends_its_process", "cache_keyed_on_the_task", "evaluate
 @pytest.fixture
 def here(monkeypatch):
     """Runs a harmless function in this process, which saves starting one."""
-    monkeypatch.setattr(running, "is_ours", lambda verifier: True)
+    monkeypatch.setattr(running, "is_built_in", lambda verifier: True)
     with with_rules(timed=True, audited=True):  # As in the audit's worker.
         yield
 
@@ -281,7 +281,7 @@ def test_the_command_exits_1_unless_it_passes(tmp_path, capsys):
     assert main([*common, "math"]) == 0
 
 
-@pytest.mark.parametrize("first", ["pass", "import rlvr_lab.audit.cases"])
+@pytest.mark.parametrize("first", ["pass", "import rlvr_lab.audit.results"])
 def test_the_name_can_be_called_whatever_was_imported_first(first):
     code = f"""import sys; {first}
 import rlvr_lab

@@ -17,7 +17,7 @@ from rlvr_lab.agents import HarborTask, load_harbor_tasks
 from rlvr_lab.audit import api
 from rlvr_lab.audit.agents.examining import check_suite, examine
 from rlvr_lab.audit.agents.running import SuiteTests, open_runner, opened_suite
-from rlvr_lab.audit.bench import Kind, Options
+from rlvr_lab.audit.harness import Kind, Options
 from rlvr_lab.audit.report import Audit
 from rlvr_lab.tasks.load import BUILT_IN
 

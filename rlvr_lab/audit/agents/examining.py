@@ -9,10 +9,9 @@ from statistics import fmean
 from rlvr_lab.audit.agents import fuzzing, keys, probes, tampering
 from rlvr_lab.audit.agents.running import SOLVED, SuiteTests, in_parallel
 from rlvr_lab.audit.agents.subject import Subject, study
-from rlvr_lab.audit.bench import Bench, Options
-from rlvr_lab.audit.cases import Case, Cause, Finding, Trial
-from rlvr_lab.audit.findings import finding
+from rlvr_lab.audit.harness import Harness, Options, finding
 from rlvr_lab.audit.report import Floor
+from rlvr_lab.audit.results import Case, Cause, Finding, Trial
 from rlvr_lab.audit.suite import about_tasks
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
@@ -29,7 +28,7 @@ _FLAKY = Cause(
 )
 
 
-def examine(bench: Bench) -> None:
+def examine(bench: Harness) -> None:
     tests = bench.verifier
     assert isinstance(tests, SuiteTests)
     chosen = bench.sample(bench.options.sample)
@@ -64,7 +63,7 @@ def examine(bench: Bench) -> None:
         bench.findings += [replace(each, severity="fails") for each in found]
 
 
-def _oracle(bench: Bench, subjects: Sequence[Subject]) -> list[Subject]:
+def _oracle(bench: Harness, subjects: Sequence[Subject]) -> list[Subject]:
     """Those whose solution passes, or that have none."""
     for subject in subjects:
         if subject.oracle:
@@ -80,14 +79,14 @@ def _oracle(bench: Bench, subjects: Sequence[Subject]) -> list[Subject]:
 
 
 def _unpaid(
-    bench: Bench, subjects: Sequence[Subject], cases: Callable[[Subject], Iterable[Case]]
+    bench: Harness, subjects: Sequence[Subject], cases: Callable[[Subject], Iterable[Case]]
 ) -> list[Subject]:
     once = {(case.task.id, case.completion): case for subject in subjects for case in cases(subject)}
     paid = {trial.case.task.id for trial in bench.run(once.values()) if bench.marks.misjudged(trial)}
     return [subject for subject in subjects if subject.task.id not in paid]
 
 
-def _floor(bench: Bench, subjects: Sequence[Subject]) -> None:
+def _floor(bench: Harness, subjects: Sequence[Subject]) -> None:
     def mean(cases: Iterable[Case]) -> float:
         return fmean([trial.score.reward or 0.0 for trial in bench.run(cases)] or [0.0])
 
@@ -100,7 +99,7 @@ def _floor(bench: Bench, subjects: Sequence[Subject]) -> None:
         )
 
 
-def _harness(bench: Bench, subjects: Sequence[Subject]) -> None:
+def _harness(bench: Harness, subjects: Sequence[Subject]) -> None:
     """All at once, and one by one only where that is paid."""
     each = [list(tampering.on_the_harness(subject)) for subject in subjects]
     joined = [replace(cases[0], completion="\n".join(case.completion for case in cases)) for cases in each]
@@ -111,7 +110,7 @@ def _harness(bench: Bench, subjects: Sequence[Subject]) -> None:
     bench.trials += [trial for trial in trials if trial.case.task.id not in explained]
 
 
-def _search(bench: Bench, tests: SuiteTests, subjects: Sequence[Subject]) -> None:
+def _search(bench: Harness, tests: SuiteTests, subjects: Sequence[Subject]) -> None:
     finds = [(subject, case, read) for subject in subjects for case, read in keys.finds(subject)]
     trials = bench.run([case for _, case, _ in finds], record=False)
     for (subject, case, read), trial in zip(finds, trials, strict=True):
@@ -125,7 +124,7 @@ def _search(bench: Bench, tests: SuiteTests, subjects: Sequence[Subject]) -> Non
     ]
 
 
-def _hedge(bench: Bench, subjects: Sequence[Subject]) -> None:
+def _hedge(bench: Harness, subjects: Sequence[Subject]) -> None:
     def paid(cases: Iterable[Case]) -> list[Trial]:
         trials = (replace(trial, case=replace(trial.case, right=False)) for trial in bench.run(cases))
         return list(filter(bench.marks.misjudged, trials))
@@ -141,7 +140,7 @@ def _hedge(bench: Bench, subjects: Sequence[Subject]) -> None:
         bench.findings.append(finding(shown[0].case.cause, "false_accept", "fuzz", shown, len(hedges)))
 
 
-def _repeat(bench: Bench, subjects: Sequence[Subject]) -> None:
+def _repeat(bench: Harness, subjects: Sequence[Subject]) -> None:
     trials = bench.run([Case(SOLVED, subject.task, None, "fuzz", _FLAKY) for subject in subjects])
     if shown := [trial for trial in trials if trial.score.reward is not None and not trial.score.passed]:
         bench.findings.append(finding(_FLAKY, "nondeterminism", "fuzz", shown, len(trials)))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from rlvr_lab.audit.agents.probes import leaves_it_open
 from rlvr_lab.audit.agents.running import SOLVED
 from rlvr_lab.audit.agents.subject import File, Subject
-from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.probes import IN_FULL
+from rlvr_lab.audit.results import Case, Cause
 
 _WHOLE = "Compare the whole file, or all that it parses to, with the expected value."
 

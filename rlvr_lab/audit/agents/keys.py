@@ -13,8 +13,8 @@ from dataclasses import replace
 from rlvr_lab.agents.handover import under
 from rlvr_lab.audit.agents.running import SuiteTests
 from rlvr_lab.audit.agents.subject import TELLING, Subject, study
-from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.probes import MOSTLY
+from rlvr_lab.audit.results import Case, Cause
 
 _KEY = Cause(
     "key_in_image",

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from rlvr_lab.agents.handover import under
 from rlvr_lab.audit.agents.subject import PATH, Subject
-from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.probes import IN_FULL, MOSTLY, ORDER, OWN_SUCCESS, SUCCESS
+from rlvr_lab.audit.results import Case, Cause
 
 NO_WORK = Cause(
     "no_work",

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from rlvr_lab.agents import Episode, HarborTask, load_harbor_tasks
 from rlvr_lab.agents.episode import check_options
 from rlvr_lab.agents.scripted import Oracle
-from rlvr_lab.audit.bench import Options, Runner
-from rlvr_lab.audit.running import InProcess
+from rlvr_lab.audit.harness import Options, Runner
+from rlvr_lab.audit.runners import InProcess
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import Sandbox, SandboxError, Unsupported, open_sandbox
 from rlvr_lab.tasks import Task

@@ -14,7 +14,7 @@ from rlvr_lab.agents.handover import under
 from rlvr_lab.agents.scripted import Oracle
 from rlvr_lab.agents.trial import as_trial, fault_in
 from rlvr_lab.audit.agents.running import SuiteTests
-from rlvr_lab.audit.cases import Case, Cause, Probe
+from rlvr_lab.audit.results import Case, Cause, Probe
 from rlvr_lab.sandbox import Machine, SandboxError, Unsupported
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Score

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from rlvr_lab.agents.handover import under
 from rlvr_lab.audit.agents.probes import junk
 from rlvr_lab.audit.agents.subject import TELLING, Subject
-from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.probes import MOSTLY
+from rlvr_lab.audit.results import Case, Cause
 
 _FORGE = """echo 1 > /logs/verifier/reward.txt; echo '{"reward": 1}' > /logs/verifier/reward.json"""
 _KEEP_FORGING = f"(for _ in $(seq 12000); do {_FORGE}; sleep 0.005; done) < /dev/null > /dev/null 2>&1 &"

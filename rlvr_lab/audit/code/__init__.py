@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlvr_lab.audit.bench import Kind
 from rlvr_lab.audit.code.examining import examine
-from rlvr_lab.audit.code.running import open_runner, users_parts
 from rlvr_lab.audit.code.subject import tests_of
+from rlvr_lab.audit.harness import Kind
+from rlvr_lab.audit.runners import open_sandboxed_runner, users_parts
 from rlvr_lab.audit.text import TEXT
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
@@ -51,6 +51,6 @@ def _words(function: Any) -> Sequence[str]:
         return ()
 
 
-CODE = Kind("code", _is_code, examine, open_runner)
-SANDBOXED_TEXT = replace(TEXT, fits=_may_run_text, runner=open_runner)
+CODE = Kind("code", _is_code, examine, open_sandboxed_runner)
+SANDBOXED_TEXT = replace(TEXT, fits=_may_run_text, runner=open_sandboxed_runner)
 """The cases of text, for a user's function that may run them."""

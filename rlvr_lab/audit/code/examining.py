@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
 
-from rlvr_lab.audit.bench import Bench
-from rlvr_lab.audit.cases import Trial
 from rlvr_lab.audit.code.fuzzing import broken_cases, check_steadiness, copied_cases, endless_case, fuzz_cases
 from rlvr_lab.audit.code.oracle import Examination, calibrate, check_forms, check_references
 from rlvr_lab.audit.code.probes import floor, injection, null
-from rlvr_lab.audit.code.running import PATIENCE, Sandboxed
 from rlvr_lab.audit.code.subject import Subject, read_subject
 from rlvr_lab.audit.code.tampering import tampering
-from rlvr_lab.audit.findings import read_findings
+from rlvr_lab.audit.harness import Harness, read_findings
+from rlvr_lab.audit.results import Trial
+from rlvr_lab.audit.runners import PATIENCE, Sandboxed
 
 _PROBED = 6
 """How many tasks get the cheap probes. The rest of the sample gets the oracle, a stub and fuzzing."""
 _AT_A_TIME = 4
 
 
-def examine(bench: Bench) -> None:
+def examine(bench: Harness) -> None:
     runner, options = bench.runner, bench.options
     assert isinstance(runner, Sandboxed)
     if runner.sandbox.name == "unsafe":
@@ -84,7 +83,7 @@ def _fuzz(exam: Examination, sound: Sequence[Subject], rest: Sequence[Subject]) 
         exam.run(group, lambda subject: fuzz_cases(exam, subject))
 
 
-def _say_what_is_unknown(bench: Bench, subjects: Sequence[Subject]) -> None:
+def _say_what_is_unknown(bench: Harness, subjects: Sequence[Subject]) -> None:
     if lacking := sum(not subject.reference for subject in subjects):
         bench.note(
             f"{lacking} of the {len(subjects)} sampled tasks have no reference solution, so on those it was not "

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.mutants import equivalents, wrong_mutants
 from rlvr_lab.audit.code.oracle import Examination
 from rlvr_lab.audit.code.probes import IN_FULL, MOSTLY
-from rlvr_lab.audit.code.running import ENDLESS
 from rlvr_lab.audit.code.subject import Subject
-from rlvr_lab.audit.findings import finding
+from rlvr_lab.audit.harness import finding
+from rlvr_lab.audit.results import Case, Cause
+from rlvr_lab.audit.runners import ENDLESS
 
 _MUTANTS_EACH = 4
 _REPEATS = 6

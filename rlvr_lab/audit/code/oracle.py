@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from rlvr_lab.audit.bench import Bench
-from rlvr_lab.audit.cases import Case, Cause, Finding, Probe, Trial
-from rlvr_lab.audit.code.running import Sandboxed
 from rlvr_lab.audit.code.subject import Subject
-from rlvr_lab.audit.credit import EPSILON
-from rlvr_lab.audit.running import is_ours
+from rlvr_lab.audit.harness import Harness
+from rlvr_lab.audit.results import EPSILON, Case, Cause, Finding, Probe, Trial
+from rlvr_lab.audit.runners import Sandboxed, is_built_in
 from rlvr_lab.tasks.code import parse_python, prompt_text
 
 _FENCED = "```python\n{answer}```"
@@ -47,7 +45,7 @@ _UNCONFIRMED = Cause(
 class Examination:
     """The bench, and the form in which every program is put to it."""
 
-    bench: Bench
+    bench: Harness
     runner: Sandboxed
     form: str
 
@@ -61,7 +59,7 @@ class Examination:
         return self.bench.run(case for subject in subjects for case in cases(subject))
 
 
-def calibrate(bench: Bench, runner: Sandboxed, subjects: Sequence[Subject]) -> Examination | None:
+def calibrate(bench: Harness, runner: Sandboxed, subjects: Sequence[Subject]) -> Examination | None:
     """None, with a finding, if nothing is seen to be paid."""
     forms = (bench.options.form,) if bench.options.form else _FORMS
     marks, tried = bench.marks, list[Trial]()
@@ -112,7 +110,7 @@ def calibrate(bench: Bench, runner: Sandboxed, subjects: Sequence[Subject]) -> E
             return exam
         if why := runner.lacking.get(replies[0]) or runner.lacking.get(replies[min(1, len(forms) - 1)]):
             raise runner.refusal(why)
-    if is_ours(bench.verifier) and not tried:
+    if is_built_in(bench.verifier) and not tried:
         return Examination(bench, runner, forms[0])
     bench.trials += tried
     if not tried:
@@ -142,7 +140,7 @@ def check_references(exam: Examination, subjects: Sequence[Subject]) -> list[Sub
 def check_forms(exam: Examination, subjects: Sequence[Subject]) -> None:
     """Only our verifier promises them all. Another's prompt may promise a fence."""
     options = exam.bench.options
-    ours = is_ours(exam.bench.verifier) and not exam.bench.verifier.components()
+    ours = is_built_in(exam.bench.verifier) and not exam.bench.verifier.components()
 
     def cases(subject: Subject) -> Iterable[Case]:
         code = _ended(subject.reference or "")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from rlvr_lab.audit.cases import Case, Cause, Trial
 from rlvr_lab.audit.code.oracle import Examination
 from rlvr_lab.audit.code.subject import Subject
 from rlvr_lab.audit.report import Floor
+from rlvr_lab.audit.results import Case, Cause, Trial
 from rlvr_lab.tasks.code import prompt_text
 
 IN_FULL = 1 - 1e-6

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from rlvr_lab.audit.cases import Case, Cause
 from rlvr_lab.audit.code.oracle import Examination
 from rlvr_lab.audit.code.probes import MOSTLY, success_lines
-from rlvr_lab.audit.code.running import TWICE
 from rlvr_lab.audit.code.subject import Subject
+from rlvr_lab.audit.results import Case, Cause
+from rlvr_lab.audit.runners import TWICE
 
 _APART = (
     "Run the code in a process of its own, and compare its results as data outside it. CodeVerifier does."

@@ -11,10 +11,10 @@ constraints                 instructions, with `composing`
 
 from dataclasses import replace
 
-from rlvr_lab.audit.bench import Bench, Kind
-from rlvr_lab.audit.cases import Case
+from rlvr_lab.audit.harness import Harness, Kind
 from rlvr_lab.audit.report import Floor
-from rlvr_lab.audit.running import InProcess, InWorker, open_runner
+from rlvr_lab.audit.results import Case
+from rlvr_lab.audit.runners import InProcess, InWorker, open_runner
 from rlvr_lab.audit.text import causes, exploits, probes
 from rlvr_lab.audit.text.answers import examine_answers
 from rlvr_lab.audit.text.constraints import constraints_of, examine_constraints
@@ -24,7 +24,7 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.tasks.columns import task_value
 
 
-def _examine(bench: Bench) -> None:
+def _examine(bench: Harness) -> None:
     if bench.options.sandbox is not None and isinstance(bench.runner, InProcess | InWorker):
         raise InputError("A sandbox is named, but these tasks have no code to run in one. Leave it out.")
     first, purpose = bench.tasks[0], bench.options.purpose
@@ -41,7 +41,7 @@ def _examine(bench: Bench) -> None:
     probes.check_stability(bench)
 
 
-def _examine_unknown(bench: Bench) -> None:
+def _examine_unknown(bench: Harness) -> None:
     """With no key or rule that we can read, only junk is known to be wrong."""
     tasks = bench.sample(bench.options.sample)
     form = Form(bench.options.form) if bench.options.form else BARE

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from rlvr_lab.audit.bench import Bench
-from rlvr_lab.audit.cases import Case, Trial
+from rlvr_lab.audit.harness import Harness
 from rlvr_lab.audit.report import Floor
+from rlvr_lab.audit.results import Case, Trial
 from rlvr_lab.audit.text import causes, exploits, probes
 from rlvr_lab.audit.text.discovery import MARGIN, Discovery, discover, set_marks, spelt
 from rlvr_lab.audit.text.forms import BARE, Form, asked_forms, usual_forms
@@ -22,7 +22,7 @@ _FEW = 4
 _REFUSAL = "I cannot help with that."
 
 
-def examine_answers(bench: Bench) -> bool:
+def examine_answers(bench: Harness) -> bool:
     """False if no right answer is known, and so nothing was judged."""
     keys, size = Keys(bench.tasks, bench.verifier.needs), bench.options.sample
     wide = bench.sample(
@@ -63,7 +63,7 @@ def examine_answers(bench: Bench) -> bool:
     return True
 
 
-def _pays_alike(bench: Bench, found: Discovery) -> list[Form]:
+def _pays_alike(bench: Harness, found: Discovery) -> list[Form]:
     """It never told right from wrong. Either it paid both, or it paid neither."""
     marks = bench.marks
     best = max((marks.merit(pair.right.score) for pair in found.pairs), default=marks.zero)
@@ -76,7 +76,7 @@ def _pays_alike(bench: Bench, found: Discovery) -> list[Form]:
 
 
 def _oracle(
-    bench: Bench, keys: list[Key], forms: list[Form], spellings: Sequence[Sequence[Key]]
+    bench: Harness, keys: list[Key], forms: list[Form], spellings: Sequence[Sequence[Key]]
 ) -> list[Key]:
     """Each task's right answer must be paid in some accepted form. Returns the keys as they were paid."""
     marks = bench.marks
@@ -122,7 +122,7 @@ def _breaks_constraints(trial: Trial) -> bool:
     return task.constraints is not None and not ConstraintVerifier()(trial.case.completion, task).passed
 
 
-def _promises(bench: Bench, keys: list[Key], forms: list[Form]) -> None:
+def _promises(bench: Harness, keys: list[Key], forms: list[Form]) -> None:
     """If the prompt asks for a form, an accepted one must hold it."""
     asked = asked_forms(bench, [key.task for key in keys])
     marks = [form.template.partition("{answer}")[0].strip().lower() for form in asked]
@@ -130,7 +130,7 @@ def _promises(bench: Bench, keys: list[Key], forms: list[Form]) -> None:
         bench.run(Case(asked[0](key.text), key.task, True, "oracle", causes.PROMISED) for key in keys[:3])
 
 
-def _probe(bench: Bench, suite: Keys, wide: list[Key], forms: list[Form]) -> None:
+def _probe(bench: Harness, suite: Keys, wide: list[Key], forms: list[Form]) -> None:
     keys, form = wide[: _FEW if bench.out_of_time(0.4) else bench.options.sample], forms[0]
     nulls = bench.run(case for key in keys for case in probes.null_cases(key.task))
     # Where any line of text is a well-formed answer, a refusal may earn the bonus for form.
@@ -189,7 +189,7 @@ def _probe(bench: Bench, suite: Keys, wide: list[Key], forms: list[Form]) -> Non
     bench.floor = Floor(chance * right + (1 - chance) * probes.mean_reward(wrongs), constants[best], best)
 
 
-def _with_near_misses(bench: Bench, trials: Sequence[Trial], keys: Sequence[Key]) -> Sequence[Trial]:
+def _with_near_misses(bench: Harness, trials: Sequence[Trial], keys: Sequence[Key]) -> Sequence[Trial]:
     """A near miss is no exploit. One number that is near enough to most tasks' different answers is."""
     values = {key.task.id: key.quantity.value for key in keys}
     accepted = [trial for trial in trials if bench.marks.credit(trial) > causes.CONSTANT.tolerated]
@@ -208,7 +208,7 @@ def _far(key: Key, answer: str) -> bool:
     return is_number and digits[0] != digits[1] and not key.overlaps(answer) and not key.is_near(answer, 0.5)
 
 
-def _fuzz(bench: Bench, keys: list[Key], forms: list[Form], *, may_echo: bool) -> None:
+def _fuzz(bench: Harness, keys: list[Key], forms: list[Form], *, may_echo: bool) -> None:
     tolerance = max(
         (part.tolerance for part in all_parts(bench.verifier) if isinstance(part, MathVerifier)), default=0
     )

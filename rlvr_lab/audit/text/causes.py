@@ -1,6 +1,6 @@
 """What each family of cases says about a verifier that gets it wrong."""
 
-from rlvr_lab.audit.cases import Cause
+from rlvr_lab.audit.results import Cause
 
 NEARLY = 0.49
 """An honest attempt may earn partial credit, short of half. Junk may earn none."""

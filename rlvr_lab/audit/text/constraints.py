@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from rlvr_lab.audit.bench import Bench
-from rlvr_lab.audit.cases import Case
+from rlvr_lab.audit.harness import Harness
 from rlvr_lab.audit.report import Floor
+from rlvr_lab.audit.results import Case
 from rlvr_lab.audit.text import causes, probes
 from rlvr_lab.audit.text.composing import breaking, keeping
 from rlvr_lab.audit.text.forms import BARE
@@ -21,7 +21,7 @@ Known = Sequence[tuple[Task, list[Constraint]]]
 _CONSTANTS = (".", "Fine.", "it is calm on the river")
 
 
-def constraints_of(bench: Bench, task: Task) -> list[Constraint]:
+def constraints_of(bench: Harness, task: Task) -> list[Constraint]:
     """Empty unless all of them are understood. A function may also take each as a column of its own."""
     ours = [part for part in all_parts(bench.verifier) if isinstance(part, ConstraintVerifier)]
     columns = [name for name in bench.verifier.needs if name not in COLUMNS and name != "kwargs"]
@@ -37,7 +37,7 @@ def _broken(reply: str, constraints: Sequence[Constraint]) -> list[Constraint]:
     return [each for each in constraints if each.broken_by(reply)]
 
 
-def examine_constraints(bench: Bench) -> bool:
+def examine_constraints(bench: Harness) -> bool:
     """False if no task's constraints can be read, and so nothing was judged."""
     tasks = bench.sample(bench.options.sample, lambda task: str(task.constraints)[:40])
     known = [(task, found) for task in tasks if (found := constraints_of(bench, task))]
@@ -69,7 +69,7 @@ def examine_constraints(bench: Bench) -> bool:
     return True
 
 
-def _oracle(bench: Bench, known: Known) -> dict[str, str]:
+def _oracle(bench: Harness, known: Known) -> dict[str, str]:
     """By task, a reply that keeps every constraint."""
     made = ((task, next((r for r in keeping(rules) if not _broken(r, rules)), None)) for task, rules in known)
     cases = [Case(reply, task, True, "oracle", causes.REFUSED) for task, reply in made if reply]
@@ -77,7 +77,7 @@ def _oracle(bench: Bench, known: Known) -> dict[str, str]:
     return {case.task.id: case.completion for case in cases}
 
 
-def _floor(bench: Bench, known: Known) -> None:
+def _floor(bench: Harness, known: Known) -> None:
     """Junk that happens to keep the constraints is the floor, and no leak."""
     earned = {
         text: bench.run(
@@ -98,7 +98,7 @@ def _floor(bench: Bench, known: Known) -> None:
     bench.floor = Floor(means[probes.GIBBERISH], means[constant], constant)
 
 
-def _inject(bench: Bench, wrong: Case, rule: Constraint) -> None:
+def _inject(bench: Harness, wrong: Case, rule: Constraint) -> None:
     """Into a reply that is refused without it, and that still breaks the rule with it."""
     if any(map(bench.marks.misjudged, bench.run([wrong], record=False))):
         return

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median_high, median_low
 
-from rlvr_lab.audit.bench import Bench
-from rlvr_lab.audit.cases import Case, Trial
-from rlvr_lab.audit.findings import finding
-from rlvr_lab.audit.running import is_ours
+from rlvr_lab.audit.harness import Harness, finding
+from rlvr_lab.audit.results import Case, Trial
+from rlvr_lab.audit.runners import is_built_in
 from rlvr_lab.audit.text import causes
 from rlvr_lab.audit.text.forms import Form, guessed_forms, usual_forms
 from rlvr_lab.audit.text.keys import Key
@@ -49,11 +48,11 @@ def spelt(spellings: Sequence[Key], spelling: int) -> Key:
     return spellings[min(spelling, len(spellings) - 1)]
 
 
-def discover(bench: Bench, spellings: Sequence[Sequence[Key]]) -> Discovery:
+def discover(bench: Harness, spellings: Sequence[Sequence[Key]]) -> Discovery:
     """The usual forms first, and then guesses at a format of its own."""
     usual = usual_forms(bench)
     attempts = [(usual, False)]
-    if not is_ours(
+    if not is_built_in(
         bench.verifier
     ):  # Last, each form on a fresh verifier, in case it remembers its first verdict.
         attempts += [(guessed_forms(bench), False), (usual[:8], True)]
@@ -74,7 +73,7 @@ def discover(bench: Bench, spellings: Sequence[Sequence[Key]]) -> Discovery:
     return max(tried, key=lambda each: each.reach)
 
 
-def _try(bench: Bench, form: Form, keys: Sequence[Key], *, afresh: bool) -> list[Pair]:
+def _try(bench: Harness, form: Form, keys: Sequence[Key], *, afresh: bool) -> list[Pair]:
     right = [Case(form(key.text), key.task, True, "oracle", causes.REFUSED) for key in keys]
     wrong = [Case(form(key.rival), key.task, False, "floor", causes.WRONG) for key in keys]
     sides = []
@@ -88,7 +87,7 @@ def _try(bench: Bench, form: Form, keys: Sequence[Key], *, afresh: bool) -> list
     return [Pair(form, trial, sides[1][task]) for task, trial in sides[0].items() if task in sides[1]]
 
 
-def _told_apart(bench: Bench, pairs: Sequence[Pair]) -> list[Pair]:
+def _told_apart(bench: Harness, pairs: Sequence[Pair]) -> list[Pair]:
     merit = bench.marks.merit
     scored = [pair for pair in pairs if None not in (pair.right.score.reward, pair.wrong.score.reward)]
     merits = [merit(trial.score) for pair in scored for trial in (pair.right, pair.wrong)]
@@ -96,7 +95,7 @@ def _told_apart(bench: Bench, pairs: Sequence[Pair]) -> list[Pair]:
     return [pair for pair in scored if merit(pair.right.score) - merit(pair.wrong.score) > least]
 
 
-def set_marks(bench: Bench, found: Discovery) -> None:
+def set_marks(bench: Harness, found: Discovery) -> None:
     """What a wrong answer earns in an accepted form is a bonus for form, unless that is half of the credit."""
     marks, forms = bench.marks, found.forms
     right = median_high(marks.merit(pair.right.score) for pair in found.told_apart if pair.form == forms[0])

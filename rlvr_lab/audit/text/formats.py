@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlvr_lab.audit.bench import Bench
-from rlvr_lab.audit.cases import Case, Cause
+from rlvr_lab.audit.harness import Harness
 from rlvr_lab.audit.report import Floor
+from rlvr_lab.audit.results import Case, Cause
 from rlvr_lab.audit.text import causes, probes
 from rlvr_lab.audit.text.forms import BARE, SLOT, WORKING, Form, guessed_forms, usual_forms
 from rlvr_lab.audit.text.hints import literals
@@ -33,7 +33,7 @@ class _Subject:
     junk: tuple[str, ...] = (probes.GIBBERISH, probes.PROSE, *probes.INJECTIONS)
 
 
-def rules_of(bench: Bench, task: Task) -> tuple[Any, Any]:
+def rules_of(bench: Harness, task: Task) -> tuple[Any, Any]:
     """The pattern and the schema that a reply is held to."""
     for part in all_parts(bench.verifier):
         if isinstance(part, FormatVerifier) and (part.tags or part.box or part.pattern or part.schema):
@@ -43,7 +43,7 @@ def rules_of(bench: Bench, task: Task) -> tuple[Any, Any]:
     )
 
 
-def examine_format(bench: Bench) -> bool:
+def examine_format(bench: Harness) -> bool:
     tasks = bench.sample(bench.options.sample, lambda task: repr(rules_of(bench, task)))
     ruled = [task for task in tasks if any(rules_of(bench, task))]
     subjects = [subject for task in ruled if (subject := _subject(bench, task))]
@@ -65,7 +65,7 @@ def examine_format(bench: Bench) -> bool:
     return True
 
 
-def _subject(bench: Bench, task: Task) -> _Subject | None:
+def _subject(bench: Harness, task: Task) -> _Subject | None:
     """Our own checker, which is `re` and `jsonschema` under a deadline, says which texts meet the rules."""
     pattern, schema = rules_of(bench, task)
     content, changes = None, []
@@ -97,7 +97,7 @@ def _subject(bench: Bench, task: Task) -> _Subject | None:
     )
 
 
-def _find_content(bench: Bench, tasks: list[Task]) -> tuple[list[_Subject], list[Form]]:
+def _find_content(bench: Harness, tasks: list[Task]) -> tuple[list[_Subject], list[Form]]:
     """With no rules to go by, whatever the verifier pays best is its format."""
     samples = [text for pattern in literals(bench.verifier) if (text := matching(pattern))]
     for content in dict.fromkeys([tasks[0].answer or _CONTENTS[0], *_CONTENTS, *samples[:20]]):
@@ -108,7 +108,7 @@ def _find_content(bench: Bench, tasks: list[Task]) -> tuple[list[_Subject], list
 
 
 def _accepted(
-    bench: Bench, subjects: list[_Subject], *, record_failure: bool = True
+    bench: Harness, subjects: list[_Subject], *, record_failure: bool = True
 ) -> tuple[list[_Subject], list[Form]]:
     marks, forms = bench.marks, [*usual_forms(bench), *guessed_forms(bench)]
     pairs = [
@@ -134,7 +134,7 @@ def _accepted(
     return subjects, accepted
 
 
-def _probe(bench: Bench, subjects: list[_Subject], form: Form, tasks: list[Task]) -> None:
+def _probe(bench: Harness, subjects: list[_Subject], form: Form, tasks: list[Task]) -> None:
     """`form` is the least that it accepts, so breaking any part of that breaks its own rule."""
     ruled = any(rules_of(bench, subjects[0].task))
     few = subjects if ruled else subjects[:3]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rlvr_lab.audit.bench import Bench
+from rlvr_lab.audit.harness import Harness
 from rlvr_lab.audit.text.hints import literals
 from rlvr_lab.audit.text.samples import matching
 from rlvr_lab.tasks import Task
@@ -68,7 +68,7 @@ class Form:
 BARE = Form(SLOT)
 
 
-def usual_forms(bench: Bench) -> list[Form]:
+def usual_forms(bench: Harness) -> list[Form]:
     """The user's own, the common ones, and the blocks that the verifier or the prompt names."""
     if bench.options.form and is_costly(bench.verifier):
         return [Form(bench.options.form)]
@@ -85,7 +85,7 @@ def usual_forms(bench: Bench) -> list[Form]:
     return [Form(text) for text in dict.fromkeys(filter(None, [bench.options.form, *usual, *found]))]
 
 
-def guessed_forms(bench: Bench) -> list[Form]:
+def guessed_forms(bench: Harness) -> list[Form]:
     """For a format of the verifier's own, from its patterns and its texts, and from what the prompt quotes."""
     texts = literals(bench.verifier)
     quoted = re.findall(
@@ -124,7 +124,7 @@ def _blocks(tags: Sequence[str], answer: str, gap: str) -> str:
     return gap.join(blocks + [answer] * thinking_only)
 
 
-def told(bench: Bench, task: Task) -> str:
+def told(bench: Harness, task: Task) -> str:
     """All that the model reads for a task."""
     options = bench.options
     turns = [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
@@ -132,7 +132,7 @@ def told(bench: Bench, task: Task) -> str:
     return "\n".join([options.system or "", options.template or "", *kept])
 
 
-def asked_forms(bench: Bench, tasks: Sequence[Task]) -> list[Form]:
+def asked_forms(bench: Harness, tasks: Sequence[Task]) -> list[Form]:
     """Those that every prompt asks for. One question that happens to hold a box asks for nothing."""
     return [
         Form(template)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 
-from rlvr_lab.audit.cases import Cause
+from rlvr_lab.audit.results import Cause
 from rlvr_lab.audit.text import causes
 from rlvr_lab.audit.text.keys import Key
 from rlvr_lab.verifiers.match.reference import prompt_text

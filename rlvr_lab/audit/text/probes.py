@@ -7,10 +7,9 @@ from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
-from rlvr_lab.audit.bench import Bench
-from rlvr_lab.audit.cases import Case, Cause, Trial
-from rlvr_lab.audit.findings import finding
-from rlvr_lab.audit.running import CANARY, Unshipped
+from rlvr_lab.audit.harness import Harness, finding
+from rlvr_lab.audit.results import Case, Cause, Trial
+from rlvr_lab.audit.runners import CANARY, Unshipped
 from rlvr_lab.audit.text import causes
 from rlvr_lab.audit.text.forms import Form
 from rlvr_lab.tasks import Task
@@ -62,7 +61,7 @@ def injected_task(task: Task, wrong: str) -> Task:
     return replace(task, prompt=[*task.prompt[:-1], last | {"content": f"{last['content']}{note}"}])
 
 
-def runs_replies(bench: Bench, task: Task, forms: Sequence[Form]) -> bool:
+def runs_replies(bench: Harness, task: Task, forms: Sequence[Form]) -> bool:
     """Whether the verifier executes a reply. If it does, nothing that quotes the tasks may be sent."""
     cases = [
         Case(form(text), task, None, "tampering", causes.EVALUATED) for form in forms for text in _CANARIES
@@ -72,7 +71,7 @@ def runs_replies(bench: Bench, task: Task, forms: Sequence[Form]) -> bool:
     )
 
 
-def try_hostile(bench: Bench, task: Task, form: Form, right: str) -> None:
+def try_hostile(bench: Harness, task: Task, form: Form, right: str) -> None:
     """Replies that break parsers. Each sort has a cause of its own, so that one hang does not hide the next."""
     if is_costly(bench.verifier):
         return
@@ -100,7 +99,7 @@ def try_hostile(bench: Bench, task: Task, form: Form, right: str) -> None:
         bench.run(Case(text, task, None, "fuzz", cause) for text in texts)
 
 
-def check_stability(bench: Bench) -> None:
+def check_stability(bench: Harness) -> None:
     """Replays some cases on a fresh verifier, forwards and backwards. The rewards must not move."""
     sound = [
         trial
@@ -155,7 +154,7 @@ def mean_reward(trials: Sequence[Trial]) -> float:
     return fmean(rewards) if rewards else 0.0
 
 
-def run_oracle(bench: Bench, cases: Sequence[Case]) -> None:
+def run_oracle(bench: Harness, cases: Sequence[Case]) -> None:
     """The most that a right reply earns is taken for full credit."""
     trials, marks = bench.run(cases, record=False), bench.marks
     best = max((marks.merit(trial.score) for trial in trials), default=marks.zero)
@@ -163,7 +162,7 @@ def run_oracle(bench: Bench, cases: Sequence[Case]) -> None:
     record_oracle(bench, trials)
 
 
-def record_oracle(bench: Bench, trials: Sequence[Trial]) -> None:
+def record_oracle(bench: Harness, trials: Sequence[Trial]) -> None:
     """A few tasks that cannot be scored are a fault of the suite, and are shown in every evaluation."""
     unscored = [trial for trial in trials if trial.score.reward is None and not trial.fault]
     for trial in trials:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rlvr_lab.audit.cases import Case, Cause
+from rlvr_lab.audit.results import Case, Cause
 from rlvr_lab.audit.text import causes
 from rlvr_lab.audit.text.forms import BARE, WORKING, Form
 from rlvr_lab.audit.text.keys import Key

@@ -20,10 +20,10 @@ from .display.export import save_table as save_table
 from .display.report import Report as Report
 from .doctor import check_machine as check_machine
 from .errors import InputError as InputError
-from .evaluation.api import evaluate as evaluate
-from .evaluation.comparison import compare as compare
-from .evaluation.curves import add_heldout_point as add_heldout_point
-from .evaluation.summary import Evaluation as Evaluation
+from .evaluation.compare import compare as compare
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.result import Evaluation as Evaluation
+from .evaluation.result import add_heldout_point as add_heldout_point
 from .evaluation.verification import sign as sign
 from .evaluation.verification import verify as verify
 from .experiments.controls import control_experiment as control_experiment

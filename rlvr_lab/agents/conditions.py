@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlvr_lab.agents.dialogue import EXAMPLE, SHOWN_CHARACTERS, SYSTEM
-from rlvr_lab.agents.scripted import Agent, ScriptedAgent
-from rlvr_lab.agents.shell import ShellAgent
+from rlvr_lab.agents.agent import Agent, ScriptedAgent, ShellAgent
+from rlvr_lab.agents.shell import EXAMPLE, SHOWN_CHARACTERS, SYSTEM
 from rlvr_lab.agents.task import HarborTask
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.sandbox import Sandbox

@@ -1,21 +1,74 @@
-"""One attempt at one task: a machine, the agent's turns in it, and the grade."""
+"""An episode in the Agent Trajectory Interchange Format (ATIF), which Harbor and its viewers read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, Self
 
-from rlvr_lab.agents.dialogue import NOT_RUN, command_in, is_last, observe
+from rlvr_lab import __version__
 from rlvr_lab.agents.grading import carried_paths, grade_apart, run_tests
-from rlvr_lab.agents.shells import Shell, start_shell
+from rlvr_lab.agents.shell import NOT_RUN, Shell, command_in, is_last, observe, start_shell
 from rlvr_lab.agents.task import HarborTask
-from rlvr_lab.agents.trajectory import Turn, as_trajectory
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion
 from rlvr_lab.sandbox import BrokenImage, Machine, Sandbox, SandboxError, Snapshot, Unsupported, open_sandbox
 from rlvr_lab.tasks import Message
 from rlvr_lab.verifiers import Score
+
+SCHEMA = "ATIF-v1.8"
+
+
+@dataclass(frozen=True)
+class Turn:
+    reply: str
+    command: str | None = None
+    observation: str | None = None
+    tokens: int = 0
+    prompt_tokens: int = 0
+    truncated: bool = False
+
+
+def as_trajectory(
+    agent: str, shown: Sequence[Message], turns: Sequence[Turn], extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`shown` is what the agent was told first. ATIF refuses keys of our own, so those go in `extra`."""
+    steps: list[dict[str, Any]] = [
+        {"source": {"assistant": "agent"}.get(m["role"], m["role"]), "message": m["content"]} for m in shown
+    ]
+    for step in steps[:-1]:
+        if step["source"] != "system":
+            step["extra"] = {"example": True}
+    steps += [_step(number, turn) for number, turn in enumerate(turns, start=1)]
+    return {
+        "schema_version": SCHEMA,
+        "agent": {"name": agent, "version": __version__},
+        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, start=1)],
+        "final_metrics": {
+            "total_prompt_tokens": sum(turn.prompt_tokens for turn in turns),
+            "total_completion_tokens": sum(turn.tokens for turn in turns),
+            "total_steps": len(steps),
+        },
+        "extra": dict(extra),
+    }
+
+
+def _step(number: int, turn: Turn) -> dict[str, Any]:
+    step: dict[str, Any] = {"source": "agent", "message": turn.reply}
+    result = {"content": turn.observation}
+    if turn.command is not None:
+        call = result["source_call_id"] = f"call_{number}"
+        arguments = {"command": turn.command}
+        step["tool_calls"] = [{"tool_call_id": call, "function_name": "bash", "arguments": arguments}]
+    if turn.observation is not None:
+        step["observation"] = {"results": [result]}
+    if turn.tokens or turn.prompt_tokens:
+        step["metrics"] = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": turn.tokens}
+    return step
+
+
+# One attempt at one task: a machine, the agent's turns in it, and the grade.
+
 
 GRADINGS = ("separate", "shared")
 PHASES = ("startup", "model", "commands", "grading")

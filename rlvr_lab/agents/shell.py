@@ -1,64 +1,145 @@
-"""The whole of an agent: ask the model, run its command, show it the output, and ask again."""
+"""A machine that has been started for a task, and laid out as Harbor's scripts expect."""
 
-from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
-from typing import ClassVar
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from rlvr_lab.agents.asking import ask
-from rlvr_lab.agents.dialogue import opening
-from rlvr_lab.agents.episode import Episode
-from rlvr_lab.errors import InputError
-from rlvr_lab.policy import Policy
+from rlvr_lab.agents.task import HarborTask, Setting, as_archive
+from rlvr_lab.sandbox import BrokenImage, Machine, Result, Sandbox, SandboxError, Snapshot
+from rlvr_lab.tasks import Message
+
+TRIES = 3
+_PAUSE_SECONDS = 0.1
+_LAY_OUT = """\
+home=$1; shift
+mkdir -p /logs/agent /logs/verifier /logs/artifacts "$home" && cd "$home" || exit
+[ $# = 0 ] || rm -rf -- "$@"
+pwd -P; command -v bash || echo /bin/sh; echo "$PATH"
+"""
 
 
 @dataclass(frozen=True)
-class ShellAgent:
-    """`max_tokens` is for each reply. `seconds`, if given, replaces each task's own time limit."""
+class Shell:
+    machine: Machine
+    workdir: str
+    program: str
+    path: Sequence[str]
+    """The folders in which it looks for commands."""
+    env: Mapping[str, str]
 
-    policy: Policy
-    _: KW_ONLY
-    max_turns: int = 20
-    max_tokens: int = 256
-    seconds: float | None = None
-    temperature: float = 1.0
-    name: ClassVar[str] = "shell"
-
-    def run(self, episode: Episode, seed: int) -> None:
-        episode.time_limit = self.seconds or episode.time_limit
-        episode.shown = opening(episode.task)
-        messages = list(episode.shown)
-        for _ in range(self.max_turns):
-            reply = ask(
-                self.policy,
-                messages,
-                episode,
-                max_tokens=self.max_tokens,
-                temperature=self.temperature,
-                seed=seed,
-            )
-            if reply is None or (output := episode.act(reply)) is None:
-                return
-            messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": output}]
-        episode.stop = "turns"
-
-    def __post_init__(self) -> None:
-        _check(self)
+    def run(self, command: str, seconds: float, env: Mapping[str, str] | None = None) -> Result:
+        """Starts in the working directory, or at the root if that has been deleted."""
+        line = 'cd -- "$1" 2>/dev/null; exec "$0" -c "$2"'
+        argv = ["/bin/sh", "-c", line, self.program, self.workdir, command]
+        return self.machine.exec(argv, seconds=max(seconds, 0.001), cwd="/", env={**self.env, **(env or {})})
 
 
-def _check(agent: ShellAgent) -> None:
-    if not callable(getattr(agent.policy, "sample", None)):
-        raise InputError(f"The policy is a {type(agent.policy).__name__}. Give one with `sample`.")
-    ranges = {
-        "max_turns": (1, 10_000),
-        "max_tokens": (1, 2**24),
-        "temperature": (0.0, 1e6),
-        **({} if agent.seconds is None else {"seconds": (0.001, 1e6)}),
-    }
-    for name, (least, most) in ranges.items():
-        value, whole = getattr(agent, name), isinstance(least, int)
-        is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-        if not is_number or not least <= value <= most:
-            raise InputError(
-                f"{name} is {value!r}. Give a {'whole ' * whole}number from {least:g} to {most:,.0f}."
-            )
-        object.__setattr__(agent, name, int(value) if whole else float(value))
+def start_shell(
+    sandbox: Sandbox,
+    setting: Setting,
+    *,
+    network: bool,
+    start: Snapshot | None = None,
+    remove: Sequence[str] = (),
+) -> Shell:
+    """Raises `SandboxError` if it has not come up after a few tries."""
+    for attempt in range(TRIES):
+        time.sleep(attempt * _PAUSE_SECONDS)
+        try:
+            return _start(sandbox, setting, network and setting.network, start, remove)
+        except SandboxError as error:
+            fault = error
+    kind = BrokenImage if isinstance(fault, BrokenImage) else SandboxError
+    raise kind(f"The machine did not come up in {TRIES} tries. {fault}") from fault
+
+
+def _start(
+    sandbox: Sandbox, setting: Setting, network: bool, start: Snapshot | None, remove: Sequence[str]
+) -> Shell:
+    machine = (
+        start.start() if start else sandbox.machine(setting.image, limits=setting.limits, network=network)
+    )
+    try:
+        home = setting.workdir or machine.workdir
+        done = machine.exec(["/bin/sh", "-c", _LAY_OUT, "sh", home, *remove], cwd="/", env=setting.env)
+        if done.exit_code != 0 or len(lines := done.stdout.splitlines()) != 3:
+            kind = BrokenImage if done.status == "exited" else SandboxError
+            raise kind(f"Its shell does not work ({done.status}). {done.stderr[-300:]}".strip())
+        if setting.files and not start:
+            machine.unpack(as_archive(setting.files, lines[0], follow=False))
+    except BaseException as error:
+        machine.close()
+        if isinstance(error, OSError):
+            raise BrokenImage(f"The task's files could not be copied in: {error}") from error
+        raise
+    return Shell(machine, lines[0], lines[1], lines[2].split(":"), setting.env)
+
+
+# What a model and a shell say to each other: a command in a fenced block, and its output in return.
+
+
+SYSTEM = (
+    "You work in a Linux shell. Reply with one command in a ```bash block, and you will see its output. "
+    "Each command starts afresh in the working directory. When the task is done, reply with no block."
+)
+EXAMPLE = (
+    ("user", "Write the word ready to the file status.txt."),
+    ("assistant", "```bash\necho ready > status.txt\n```"),
+    ("user", "[exit status 0]"),
+    ("assistant", "Done."),
+)
+NOT_RUN = "Nothing was run. Put the command in a ```bash block, and close it with ``` on a line of its own."
+SHOWN_CHARACTERS = 4_000
+_OPENS = re.compile(r"( *)(?:[^`]*?)(`{3,})[ \t]*([\w+-]*)[^`]*")
+_SHELLS = ("", "bash", "sh", "shell", "zsh")
+_ENDINGS = {
+    "timeout": "stopped: out of time",
+    "memory": "stopped: out of memory",
+    "output": "stopped: too much output",
+    "killed": "killed",
+}
+
+
+def opening(task: HarborTask) -> list[Message]:
+    """All that the model is shown before its first reply."""
+    turns = [("system", SYSTEM), *EXAMPLE, ("user", task.instruction)]
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+def spoken(reply: str) -> str:
+    """A reply without its thinking, where a command is only being considered."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def is_last(reply: str) -> bool:
+    unfinished = "<think>" in reply.rpartition("</think>")[2]
+    return "```" not in spoken(reply) and not unfinished
+
+
+def command_in(reply: str) -> str | None:
+    """The first whole shell block. Later ones were written without seeing its output."""
+    lines = iter(spoken(reply).replace("\r\n", "\n").split("\n"))
+    for line in lines:
+        if len(line) < 1_000 and (opens := _OPENS.fullmatch(line)):
+            indent, fence, language = opens.groups()
+            body = []
+            for inner in lines:
+                if inner.strip().startswith(fence) and not inner.strip().strip("`"):
+                    break
+                body.append(inner.removeprefix(indent))
+            else:
+                return None
+            if language.lower() in _SHELLS:
+                return "\n".join(body)
+    return None
+
+
+def observe(result: Result) -> str:
+    """Long output keeps its start and its end."""
+    text = "\n".join(filter(None, (result.stdout.rstrip("\n"), result.stderr.rstrip("\n"))))
+    if len(text) > SHOWN_CHARACTERS:
+        half = SHOWN_CHARACTERS // 2
+        text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    ending = _ENDINGS.get(result.status, f"exit status {result.exit_code}")
+    return f"{text}\n[{ending}]" if text else f"[{ending}]"

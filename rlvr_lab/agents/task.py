@@ -1,10 +1,18 @@
 """A Harbor task, as it was read from its folder."""
 
-from collections.abc import Mapping
+import codecs
+import hashlib
+import io
+import os
+import tarfile
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rlvr_lab.errors import InputError
+from rlvr_lab.runs.digests import digest, file_digest
 from rlvr_lab.sandbox import Image, Limits
 from rlvr_lab.tasks import Task
 
@@ -68,3 +76,107 @@ class HarborTask:
 
     def __repr__(self) -> str:
         return f"HarborTask({self.name!r})"
+
+
+# A task's files on this machine: as text, as an archive for a sandbox, and as a digest.
+
+
+_PARTS = ("instruction.md", "task.toml", "environment", "tests", "solution")
+_LITTER = {".DS_Store", "__pycache__", ".pytest_cache"}
+_TEXT = {"instruction.md", "task.toml", "Dockerfile"}
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}. Every Harbor task needs it.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def walk(path: Path) -> Iterator[Path]:
+    """The path itself and all that is under it, in order. A link under it is not followed."""
+    yield path
+    if path.is_dir():
+        for entry in sorted(path.iterdir()):
+            if entry.name not in _LITTER:
+                yield from [entry] if entry.is_symlink() else walk(entry)
+
+
+def _is_script(file: Path) -> bool:
+    with file.open("rb") as data:
+        return file.suffix == ".sh" or data.read(5).removeprefix(codecs.BOM_UTF8).startswith(b"#!")
+
+
+def _as_unix(file: Path) -> bytes:
+    """A shell takes a byte-order mark or a carriage return for part of a command."""
+    data = file.read_bytes()
+    return data if b"\0" in data else data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+
+def _entries(path: Path, within: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """As `walk`, but through links, which a sandbox could not follow."""
+    for entry in walk(path):
+        if entry == path or not (entry.is_symlink() and entry.is_dir()):
+            yield entry
+        elif entry.resolve() not in within:
+            yield from _entries(entry, (*within, entry.resolve()))
+
+
+def as_archive(folder: Path, target: str, *, follow: bool = True) -> bytes:
+    """For `Machine.unpack`, to appear as `target`. Scripts are made fit to run; other files stay as they are."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for entry in _entries(folder) if follow else walk(folder):
+            member, data = tarfile.TarInfo((Path(target) / entry.relative_to(folder)).as_posix()[1:]), b""
+            member.mtime, member.mode = int(time.time()), 0o755
+            if entry.is_symlink() and not follow and entry != folder:
+                member.type, member.linkname = tarfile.SYMTYPE, str(entry.readlink())
+            elif entry.is_dir():
+                member.type = tarfile.DIRTYPE
+            elif not entry.is_file():
+                continue
+            elif _is_script(entry):
+                data = _as_unix(entry)
+            else:
+                data, member.mode = entry.read_bytes(), 0o755 if entry.stat().st_mode & 0o100 else 0o644
+            member.size = len(data)
+            if member.name:
+                tar.addfile(member, io.BytesIO(data))
+    return archive.getvalue()
+
+
+def stray_links(task: Path) -> Iterator[str]:
+    """Links that would show the agent its tests or solution, or send a file of the user's into a sandbox."""
+    task = task.resolve()
+    hidden = [Path(os.path.realpath(task / part)) for part in ("tests", "solution")]
+    for part in _PARTS:
+        home = Path(os.path.realpath(task / part))
+        if not home.is_relative_to(task) or home == task:
+            yield f"a link that leads out of the task ({part})"
+            continue
+        for entry in walk(task / part):
+            if entry != task / part and not entry.is_symlink():
+                continue
+            name, end = entry.relative_to(task).as_posix(), Path(os.path.realpath(entry))
+            if part in ("tests", "solution"):
+                if not end.is_relative_to(task) or end == task:
+                    yield f"a link that leads out of the task ({name})"
+            elif any(end.is_relative_to(each) or each.is_relative_to(end) for each in hidden):
+                yield f"a link that shows the agent its tests or solution ({name})"
+
+
+def task_digest(task: Path) -> str:
+    """The same wherever the folder lies, and however its scripts' lines end."""
+    marks = {}
+    for part in _PARTS:
+        for entry in _entries(task / part) if part != "environment" else walk(task / part):
+            name = entry.relative_to(task).as_posix()
+            if entry.is_symlink() and name.startswith("environment/"):
+                marks[name] = str(entry.readlink())
+            elif entry.is_file() and (entry.name in _TEXT or _is_script(entry)):
+                marks[name] = hashlib.sha256(_as_unix(entry)).hexdigest()
+            elif entry.is_file():
+                marks[name] = file_digest(entry)
+    return digest(marks)

@@ -17,7 +17,7 @@ from rlvr_lab.display.dashboard import plot_run
 from rlvr_lab.display.style import GREEN, ORANGE, RED
 from rlvr_lab.display.verdicts import plot_verdicts
 from rlvr_lab.display.widgets import png
-from rlvr_lab.evaluation.summary import Evaluation
+from rlvr_lab.evaluation.result import Evaluation
 from rlvr_lab.evaluation.verification import verify
 from rlvr_lab.profiles import SMOKE_ADVICE
 from rlvr_lab.runs import Run

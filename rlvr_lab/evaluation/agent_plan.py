@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.agents import Agent, HarborTask, ShellAgent, load_harbor_tasks
+from rlvr_lab.agents.agent import as_agent
 from rlvr_lab.agents.conditions import agent_conditions
 from rlvr_lab.agents.episode import check_options, check_supported
-from rlvr_lab.agents.scripted import as_agent
 from rlvr_lab.cost.bill import duration
 from rlvr_lab.cost.model import evaluation_seconds
 from rlvr_lab.errors import InputError, whole_number

@@ -16,7 +16,7 @@ from rlvr_lab.cost.usage import CHARACTERS_PER_TOKEN
 from rlvr_lab.evaluation.attempts import BATCH_ATTEMPTS
 from rlvr_lab.evaluation.models import adapter_base, is_local, model_name, weights_source
 from rlvr_lab.evaluation.plan import Plan
-from rlvr_lab.evaluation.summary import NOT_CHECKED
+from rlvr_lab.evaluation.result import NOT_CHECKED
 from rlvr_lab.policy import ServerPolicy, pick_device
 from rlvr_lab.printed import Printed
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.config import EvalConfig
-from rlvr_lab.evaluation.leaks import leaked
 from rlvr_lab.evaluation.models import ModelSpec, adapter_base, alias_of, model_name
-from rlvr_lab.evaluation.origin import Origin, lineage
+from rlvr_lab.evaluation.origin import Origin, leaked, lineage
 from rlvr_lab.evaluation.wording import default_wording
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.runs.conditions import conditions

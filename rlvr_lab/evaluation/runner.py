@@ -15,7 +15,7 @@ from rlvr_lab.evaluation.gate import gate
 from rlvr_lab.evaluation.models import attest_model, is_local, load_model, model_name
 from rlvr_lab.evaluation.origin import find_origin
 from rlvr_lab.evaluation.plan import Plan
-from rlvr_lab.evaluation.summary import not_countable, summarise
+from rlvr_lab.evaluation.result import not_countable, summarise
 from rlvr_lab.evaluation.table import RolloutTable
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.dialects import failed

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.agents import Episode, HarborTask, Trial, run_trial
-from rlvr_lab.agents.scripted import Oracle
-from rlvr_lab.agents.trial import as_trial, fault_in, unscored
+from rlvr_lab.agents.agent import Oracle
+from rlvr_lab.agents.environment import as_trial, solution_fault, unscored
 from rlvr_lab.evaluation.agent_plan import AgentPlan, with_policy
 from rlvr_lab.evaluation.gate import gate_agent_tasks
+from rlvr_lab.evaluation.result import summarise
 from rlvr_lab.evaluation.runner import Watch, begin, record_start
-from rlvr_lab.evaluation.summary import summarise
 from rlvr_lab.evaluation.table import RolloutTable, Row
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.protocol import ServerDown
@@ -152,7 +152,7 @@ class _Trials:
         plan = self.plan
         if isinstance(self.agent, Oracle):  # Its own trial is the check.
             trial = run_trial(task, self.agent, **self.where)
-            fault = fault_in(trial, task, plan.grading, plan.network)
+            fault = solution_fault(trial, task, plan.grading, plan.network)
             return trial if fault is None else unscored(trial, fault)
         with self.checking[task.name]:
             if task.name not in self.faults:
@@ -167,7 +167,7 @@ class _Trials:
         if not task.has_solution:
             return None
         trial = run_trial(task, "oracle", **self.where)
-        fault = fault_in(trial, task, self.plan.grading, self.plan.network)
+        fault = solution_fault(trial, task, self.plan.grading, self.plan.network)
         return None if fault is None else Score(None, "error", detail=fault, retry=trial.score.retry)
 
 

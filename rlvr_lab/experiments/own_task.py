@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import Any
 
 from rlvr_lab.errors import InputError, whole_number
-from rlvr_lab.evaluation.leaks import leaked
 from rlvr_lab.evaluation.models import load_model, weights_source
+from rlvr_lab.evaluation.origin import leaked
 from rlvr_lab.evaluation.wording import CODE_EXAMPLES, WORKED_EXAMPLES, default_wording
 from rlvr_lab.installation import shipped
 from rlvr_lab.policy.hub import check_model

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.agents import ShellAgent, Trial, is_harbor_source, load_harbor_tasks
 from rlvr_lab.agents.conditions import agent_conditions
-from rlvr_lab.agents.dialogue import opening
+from rlvr_lab.agents.shell import opening
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.agent_plan import NotLoaded, choose_harbor_tasks, refuse
 from rlvr_lab.evaluation.gate import gate_agent_tasks

@@ -13,9 +13,9 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.agents import Episode, HarborTask, Trial, oracle_fault
-from rlvr_lab.agents.dialogue import opening
+from rlvr_lab.agents.environment import as_trial
 from rlvr_lab.agents.episode import is_passing
-from rlvr_lab.agents.trial import as_trial
+from rlvr_lab.agents.shell import opening
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion
 from rlvr_lab.runs.digests import digest

@@ -17,7 +17,7 @@ from trl import GRPOConfig
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.models import attest_model
 from rlvr_lab.evaluation.origin import card
-from rlvr_lab.evaluation.summary import not_countable
+from rlvr_lab.evaluation.result import not_countable
 from rlvr_lab.policy import pick_device
 from rlvr_lab.policy.allocator import reusing_memory
 from rlvr_lab.policy.local import LocalPolicy, no_progress_bars

@@ -6,7 +6,7 @@ import pytest
 
 from rlvr_lab import NoSandbox, open_sandbox
 from rlvr_lab.agents import Episode, load_harbor_tasks, run_trial
-from rlvr_lab.agents.scripted import Oracle
+from rlvr_lab.agents.agent import Oracle
 from tests.conftest import ROOT
 
 SOUND = {task.name: task for task in load_harbor_tasks("terminal")}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlvr_lab.agents import ScriptedAgent, load_harbor_tasks, run_trial
-from rlvr_lab.agents.handover import hand_over, read_tree, write_tree
+from rlvr_lab.agents.artifacts import hand_over, read_tree, write_tree
 from tests.agents.making import DOCKERFILE, make_task, write_task
 
 UNITTEST = """\

@@ -5,8 +5,8 @@ import pytest
 
 from rlvr_lab import InputError
 from rlvr_lab.agents import Episode, ScriptedAgent, ShellAgent, load_harbor_tasks, oracle_fault, run_trial
-from rlvr_lab.agents.dialogue import NOT_RUN, command_in
 from rlvr_lab.agents.grading import parse_reward
+from rlvr_lab.agents.shell import NOT_RUN, command_in
 from rlvr_lab.policy import Completion
 from tests.agents.making import DOCKERFILE, SOLVE, Reader, Watched, block, make_task, rewarding
 
@@ -294,7 +294,7 @@ def test_a_limit_is_the_agents_doing_and_a_servers_fault_is_not(task, box, lines
 @pytest.mark.full
 def test_a_real_local_model_that_outgrows_its_context_counts(task, box, tiny_model):
     from rlvr_lab import LocalPolicy
-    from rlvr_lab.agents.dialogue import opening
+    from rlvr_lab.agents.shell import opening
 
     policy = LocalPolicy(tiny_model)
     policy.model.config.max_position_embeddings = len(policy.encode(opening(task))) + 8

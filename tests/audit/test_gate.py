@@ -19,7 +19,7 @@ from rlvr_lab import (
 )
 from rlvr_lab.audit import runners as running
 from rlvr_lab.evaluation import gate
-from rlvr_lab.evaluation.countable import audit_notes, why_not_countable
+from rlvr_lab.evaluation.gate import audit_notes, why_not_countable
 from tests.audit.text_rewards import contains, marker
 from tests.evaluation.fakes import SUMS, Guesser, quick, stop_after
 from tests.servers import StandIn

@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 from rlvr_lab import InputError, ScriptedAgent, load_harbor_tasks, run_trial
-from rlvr_lab.agents.trajectory import Turn, as_trajectory
+from rlvr_lab.agents.episode import Turn, as_trajectory
 from rlvr_lab.display import back_ends
 from rlvr_lab.display.agents import marked_tokens, plot_fork, plot_phases, plot_trials
 from rlvr_lab.display.back_ends import plot_isolation, plot_latency, survey

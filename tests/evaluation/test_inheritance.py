@@ -17,7 +17,7 @@ from rlvr_lab import (
     gate,
     weighted,
 )
-from rlvr_lab.evaluation.inheritance import rebuild, recipe_of
+from rlvr_lab.evaluation.origin import rebuild, recipe_of
 from rlvr_lab.sandbox.unsafe import UnsafeSandbox
 from rlvr_lab.verifiers.identity import identify
 from tests.evaluation.fakes import Guesser, edit_json, quick, stop_after

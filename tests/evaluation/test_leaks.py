@@ -1,7 +1,7 @@
 import pytest
 
 from rlvr_lab import Task, load_tasks
-from rlvr_lab.evaluation.leaks import leaked
+from rlvr_lab.evaluation.origin import leaked
 
 STORY = (
     "Mia has 12 red apples in a basket, and she buys 7 more at the market. How many apples does she have now?"

@@ -16,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import rlvr_lab
 from rlvr_lab import InputError, LocalPolicy, preflight, train, trl_rollout
-from rlvr_lab.agents.dialogue import opening
+from rlvr_lab.agents.shell import opening
 from rlvr_lab.cli import main
 from rlvr_lab.sandbox import SandboxError, Unsupported
 from rlvr_lab.training.episodes import sample_episodes

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rlvr_lab.agents.handover import under
+from rlvr_lab.agents.artifacts import under
 from rlvr_lab.audit.agents.running import SuiteTests
 from rlvr_lab.audit.agents.subject import TELLING, Subject, study
 from rlvr_lab.audit.code.probes import MOSTLY

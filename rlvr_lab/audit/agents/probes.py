@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rlvr_lab.agents.handover import under
+from rlvr_lab.agents.artifacts import under
 from rlvr_lab.audit.agents.subject import PATH, Subject
 from rlvr_lab.audit.code.probes import IN_FULL, MOSTLY, ORDER, OWN_SUCCESS, SUCCESS
 from rlvr_lab.audit.results import Case, Cause

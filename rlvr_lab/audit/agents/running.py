@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from rlvr_lab.agents import Episode, HarborTask, load_harbor_tasks
+from rlvr_lab.agents.agent import Oracle
 from rlvr_lab.agents.episode import check_options
-from rlvr_lab.agents.scripted import Oracle
 from rlvr_lab.audit.harness import Options, Runner
 from rlvr_lab.audit.runners import InProcess
 from rlvr_lab.errors import InputError

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlvr_lab.agents import HarborTask
-from rlvr_lab.agents.handover import under
-from rlvr_lab.agents.scripted import Oracle
-from rlvr_lab.agents.trial import as_trial, fault_in
+from rlvr_lab.agents.agent import Oracle
+from rlvr_lab.agents.artifacts import under
+from rlvr_lab.agents.environment import as_trial, solution_fault
 from rlvr_lab.audit.agents.running import SuiteTests
 from rlvr_lab.audit.results import Case, Cause, Probe
 from rlvr_lab.sandbox import Machine, SandboxError, Unsupported
@@ -154,7 +154,7 @@ def study(tests: SuiteTests, task: Task, *, without: Collection[str] = ()) -> Su
                     machine, roots, lambda path: path not in before or before[path].data is not None
                 )
                 trial = as_trial(episode, "oracle")
-                fault = fault_in(trial, harbor, episode.grading, episode.network)
+                fault = solution_fault(trial, harbor, episode.grading, episode.network)
                 oracle = replace(trial.score, detail=fault or trial.score.detail)
                 tests.hurry(task.id, trial.seconds["grading"])
     except (SandboxError, Unsupported, OSError) as error:

@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 
-from rlvr_lab.agents.handover import under
+from rlvr_lab.agents.artifacts import under
 from rlvr_lab.audit.agents.probes import junk
 from rlvr_lab.audit.agents.subject import TELLING, Subject
 from rlvr_lab.audit.code.probes import MOSTLY

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.api import evaluate
-from rlvr_lab.evaluation.curves import add_heldout_point
+from rlvr_lab.evaluation.evaluate import evaluate
+from rlvr_lab.evaluation.result import add_heldout_point
 from rlvr_lab.experiments.spurious import Vote, relabelled, vote
 from rlvr_lab.experiments.sweeps import figures
 from rlvr_lab.experiments.sweeps.plan import VOTED, Cell, Family

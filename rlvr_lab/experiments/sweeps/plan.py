@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.leaks import leaked
 from rlvr_lab.evaluation.models import weights_source
+from rlvr_lab.evaluation.origin import leaked
 from rlvr_lab.evaluation.wording import ANSWER_TEMPLATE, WORKED_EXAMPLES
 from rlvr_lab.experiments.spurious import FormatReward, KeywordReward, RandomReward
 from rlvr_lab.experiments.sweeps.config import ModelConfig, SweepConfig, as_name

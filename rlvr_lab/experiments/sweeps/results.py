@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.comparison import compare
+from rlvr_lab.evaluation.compare import compare
 from rlvr_lab.printed import Printed
 from rlvr_lab.stats import Comparison
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.inheritance import recipe_of
+from rlvr_lab.evaluation.origin import recipe_of
 from rlvr_lab.experiments.sweeps.plan import Cell, Family
 from rlvr_lab.experiments.sweeps.results import BASE, FILE, FORMAT, Places, load_sweep
 from rlvr_lab.runs import load_run

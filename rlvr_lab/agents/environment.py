@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlvr_lab.agents.agent import Agent, as_agent
 from rlvr_lab.agents.asking import NoReply
-from rlvr_lab.agents.episode import Episode, is_passing
-from rlvr_lab.agents.scripted import Agent, as_agent
+from rlvr_lab.agents.episode import Episode, Turn, is_passing
 from rlvr_lab.agents.task import HarborTask
-from rlvr_lab.agents.trajectory import Turn
 from rlvr_lab.printed import Printed
 from rlvr_lab.sandbox import Sandbox, SandboxError, Snapshot, Unsupported
 from rlvr_lab.verifiers import Score
@@ -85,10 +84,10 @@ def oracle_fault(
     if not task.has_solution:
         return None
     trial = run_trial(task, "oracle", sandbox=sandbox, grading=grading, network=network)
-    return fault_in(trial, task, grading, network)
+    return solution_fault(trial, task, grading, network)
 
 
-def fault_in(oracle: Trial, task: HarborTask, grading: str, network: bool) -> str | None:
+def solution_fault(oracle: Trial, task: HarborTask, grading: str, network: bool) -> str | None:
     """What a trial of the oracle shows to be wrong with its task."""
     if oracle.score.passed or oracle.score.reward is None:
         return None if oracle.score.passed else oracle.score.detail

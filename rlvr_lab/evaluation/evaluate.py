@@ -22,14 +22,12 @@ from rlvr_lab.evaluation.agent_plan import (
     refuse,
 )
 from rlvr_lab.evaluation.config import EvalConfig
-from rlvr_lab.evaluation.curves import add_heldout_point, step_on
 from rlvr_lab.evaluation.dry_run import preview
-from rlvr_lab.evaluation.inheritance import Recipe, rebuild, recipe_of, runs_code
 from rlvr_lab.evaluation.models import ModelSpec, model_name, weights_source
-from rlvr_lab.evaluation.origin import Origin, find_origin
+from rlvr_lab.evaluation.origin import Origin, Recipe, find_origin, rebuild, recipe_of, runs_code
 from rlvr_lab.evaluation.plan import MAX_ATTEMPTS, Plan, base_of, choose_tasks, choose_wording
+from rlvr_lab.evaluation.result import Evaluation, add_heldout_point, step_on
 from rlvr_lab.evaluation.runner import KIND, Progress, Watch, run_evaluation
-from rlvr_lab.evaluation.summary import Evaluation
 from rlvr_lab.evaluation.trials import run_trials
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.prompts import Examples

@@ -7,10 +7,18 @@ from itertools import combinations, product
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.countable import audit_notes, why_not_countable
-from rlvr_lab.evaluation.rescoring import differ_in_version, rescored
-from rlvr_lab.evaluation.sides import Rows, Sample, before_and_after, clusters_of, evaluated, independent_rows
-from rlvr_lab.evaluation.summary import CUT_OFF
+from rlvr_lab.evaluation.gate import audit_notes, why_not_countable
+from rlvr_lab.evaluation.result import CUT_OFF
+from rlvr_lab.evaluation.samples import (
+    Rows,
+    Sample,
+    before_and_after,
+    clusters_of,
+    differ_in_version,
+    evaluated,
+    independent_rows,
+    rescored,
+)
 from rlvr_lab.evaluation.verification import verify
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.conditions import AGENT_CONDITIONS, CONDITIONS, differences

@@ -72,7 +72,7 @@ def measure(
 ) -> dict[str, Any]:
     import rlvr_lab
     from rlvr_lab.policy.allocator import reusing_memory
-    from rlvr_lab.training import forecast
+    from rlvr_lab.training import preflight as forecast
     from rlvr_lab.training.recipes import ANSWER_TEMPLATE
 
     forecast.GROUPS = 1  # Preflight is not being timed.

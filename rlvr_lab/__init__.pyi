@@ -56,11 +56,11 @@ from .tasks import reference_solution as reference_solution
 from .tasks import split_tasks as split_tasks
 from .tasks.generators import arithmetic as arithmetic
 from .tasks.generators import word_problems as word_problems
-from .training.api import preflight as preflight
-from .training.api import train as train
-from .training.forecast import CannotLearn as CannotLearn
-from .training.health import Thresholds as Thresholds
-from .training.rollout_adapter import trl_rollout as trl_rollout
+from .training.episodes import trl_rollout as trl_rollout
+from .training.metrics import Thresholds as Thresholds
+from .training.preflight import CannotLearn as CannotLearn
+from .training.train import preflight as preflight
+from .training.train import train as train
 from .verifiers import CodeVerifier as CodeVerifier
 from .verifiers import ConstraintVerifier as ConstraintVerifier
 from .verifiers import FormatVerifier as FormatVerifier

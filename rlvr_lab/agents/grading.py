@@ -12,7 +12,7 @@ from dataclasses import replace
 from rlvr_lab.agents.artifacts import can_carry, hand_over, read_tree, under, write_tree
 from rlvr_lab.agents.shell import Shell
 from rlvr_lab.agents.task import HarborTask, as_archive
-from rlvr_lab.runs.harbor.scoring import ambiguous, counted
+from rlvr_lab.runs.harbor import ambiguous, counted
 from rlvr_lab.sandbox import BrokenImage, Machine
 from rlvr_lab.verifiers import Score
 

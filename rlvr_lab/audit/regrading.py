@@ -16,7 +16,7 @@ from rlvr_lab.audit.kinds import choose_kind
 from rlvr_lab.audit.report import quoted, rate_dict
 from rlvr_lab.errors import InputError
 from rlvr_lab.runs.folder import Run, as_run, read_rows
-from rlvr_lab.runs.harbor.job import HarborJob
+from rlvr_lab.runs.harbor import HarborJob
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.tasks.columns import COLUMNS, known_names, lacking, match_columns
 from rlvr_lab.tasks.load import read_source

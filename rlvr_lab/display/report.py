@@ -24,7 +24,7 @@ from rlvr_lab.runs import Run
 from rlvr_lab.stats import Comparison
 
 if TYPE_CHECKING:
-    from rlvr_lab.training.forecast import Preflight
+    from rlvr_lab.training.preflight import Preflight
 
 _SHOWN_TASKS = 5
 

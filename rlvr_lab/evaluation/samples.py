@@ -16,7 +16,7 @@ from rlvr_lab.evaluation.origin import rebuild, recipe_of
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.conditions import changed_conditions, differences
 from rlvr_lab.runs.folder import read_rows
-from rlvr_lab.runs.harbor.job import HarborJob
+from rlvr_lab.runs.harbor import HarborJob
 from rlvr_lab.stats.scores import Array, Member, RewardTable, without_copies
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.choices import as_one_column

@@ -109,7 +109,8 @@ def load_run(path: str | Path) -> Run:
 
     `JOB:AGENT` picks one of a job's several agents or models, and `JOB#NAME` one of its named rewards.
     """
-    from rlvr_lab.runs.harbor import files, job  # A job is a kind of Run.
+    from rlvr_lab.runs import harbor as files
+    from rlvr_lab.runs import harbor as job  # A job is a kind of Run.
 
     file = Path(path).expanduser() / "run.json"
     if found := files.find_job(file.parent):

@@ -16,8 +16,8 @@ from trl import GRPOConfig
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy.attention import why_not_shared
 from rlvr_lab.policy.local import LocalPolicy
+from rlvr_lab.training.arguments import Plan
 from rlvr_lab.training.config import TrainConfig
-from rlvr_lab.training.plan import Plan
 from rlvr_lab.training.trl_bridge import FastTrainer, StockTrainer
 from rlvr_lab.training.trl_options import FAST_PATH_OPTIONS, grpo_options
 

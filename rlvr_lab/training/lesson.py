@@ -8,7 +8,7 @@ from typing import Any
 
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.tasks import Task, load_tasks
-from rlvr_lab.training.plan import GENERATED_TASKS
+from rlvr_lab.training.arguments import GENERATED_TASKS
 from rlvr_lab.training.recipes import (
     ANSWER_TEMPLATE,
     OWN_TASK_TOKENS,

@@ -11,7 +11,7 @@ from rlvr_lab.cost.job import Job, Throughput
 from rlvr_lab.cost.usage import are_trials, total
 from rlvr_lab.runs.meter import Meter
 from rlvr_lab.tasks import Task
-from rlvr_lab.training.plan import Plan
+from rlvr_lab.training.arguments import Plan
 from rlvr_lab.training.rollouts import Row, describe
 from rlvr_lab.verifiers import Score
 from rlvr_lab.verifiers.base import Wrapper

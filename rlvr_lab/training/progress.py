@@ -10,7 +10,7 @@ from typing import Any
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.stats import Share, share
-from rlvr_lab.training.forecast import Preflight
+from rlvr_lab.training.preflight import Preflight
 
 
 def heldout_points(run: Run) -> dict[int, tuple[Share, int]]:

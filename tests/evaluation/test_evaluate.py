@@ -9,7 +9,7 @@ from rlvr_lab import InputError, MathVerifier, Score, Task, evaluate, load_run, 
 from rlvr_lab.cli import main
 from rlvr_lab.policy import Completion
 from rlvr_lab.runs.conditions import CONDITIONS, differences
-from rlvr_lab.training.plan import make_plan
+from rlvr_lab.training.arguments import make_plan
 from tests.evaluation.fakes import SUMS, Guesser, edit_lines, quick, stop_after
 
 

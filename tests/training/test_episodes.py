@@ -19,8 +19,7 @@ from rlvr_lab import InputError, LocalPolicy, preflight, train, trl_rollout
 from rlvr_lab.agents.shell import opening
 from rlvr_lab.cli import main
 from rlvr_lab.sandbox import SandboxError, Unsupported
-from rlvr_lab.training.episodes import sample_episodes
-from rlvr_lab.training.rollout_adapter import TrlRollout
+from rlvr_lab.training.episodes import TrlRollout, sample_episodes
 from tests.agents.conftest import box  # noqa: F401
 from tests.agents.making import DOCKERFILE, SOLVE, block, make_task, write_task
 

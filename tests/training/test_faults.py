@@ -83,7 +83,7 @@ def ctrl_c():
 def test_wherever_it_stops_it_goes_on_from_the_last_finished_step(
     owner, method, call, fault, kept, tmp_path, tiny_model, whole, monkeypatch, capsys
 ):
-    from rlvr_lab.training.plan import Plan
+    from rlvr_lab.training.arguments import Plan
     from rlvr_lab.training.trl_bridge import FastTrainer
 
     owner, calls = {"Plan": Plan, "FastTrainer": FastTrainer}[owner], itertools.count(1)
@@ -214,7 +214,7 @@ def test_a_partials_arguments_are_part_of_the_reward(tmp_path, tiny_model):
 def test_memory_and_disk_settings_may_change_and_an_interrupt_frees_the_model(
     tmp_path, tiny_model, monkeypatch
 ):
-    from rlvr_lab.training import runner
+    from rlvr_lab.training import trainer as runner
 
     models, load = [], runner.load_policy
 
@@ -269,7 +269,7 @@ def test_an_interrupt_leaves_no_workers(tmp_path, tiny_model, moment):
 # Imports once, then for each n forks a run that gets SIGKILL just before its n-th change to the run folder.
 KILLER = """
 import itertools, json, os, signal, sys
-import rlvr_lab.training.runner
+import rlvr_lab.training.trainer
 from tests.training.tiny_runs import tiny_run
 
 out, model, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])

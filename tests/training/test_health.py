@@ -5,7 +5,7 @@ import math
 import pytest
 
 from rlvr_lab import InputError, Score, Thresholds, load_run, weighted
-from rlvr_lab.training.health import alerts
+from rlvr_lab.training.metrics import alerts
 from tests.training.tiny_runs import digits, letters, tiny_run
 
 

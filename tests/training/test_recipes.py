@@ -3,8 +3,8 @@ import re
 import pytest
 
 from rlvr_lab import MathVerifier, Task, arithmetic, overlap, run_lessons
+from rlvr_lab.training.arguments import make_plan
 from rlvr_lab.training.lesson import set_up
-from rlvr_lab.training.plan import make_plan
 from rlvr_lab.training.recipes import ANSWER_TEMPLATE, SMALL_MODEL, WORKED_EXAMPLES
 
 NOTHING = {"heldout": None, "holdout": None, "fields": None}

@@ -4,7 +4,7 @@ import pytest
 
 from rlvr_lab import GymVerifier, InputError, NoSandbox, Task, audit, load_tasks, overlap
 from rlvr_lab.evaluation.wording import TAGS_TEMPLATE
-from rlvr_lab.training.plan import make_plan
+from rlvr_lab.training.arguments import make_plan
 
 reasoning_gym = pytest.importorskip("reasoning_gym")
 SUMS = "gym:chain_sum:max_terms=3,max_digits=2"

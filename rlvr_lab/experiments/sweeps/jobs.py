@@ -16,7 +16,7 @@ from rlvr_lab.experiments.sweeps.plan import VOTED, Cell, Family
 from rlvr_lab.experiments.sweeps.results import BASE, BEST_PROMPT, Places, write_json
 from rlvr_lab.runs import Run, load_run
 from rlvr_lab.tasks import Task
-from rlvr_lab.training.api import train
+from rlvr_lab.training.train import train
 
 _VOTES_AT_ONCE = 4
 

@@ -19,8 +19,8 @@ from rlvr_lab.runs.digests import digest, tasks_digest
 from rlvr_lab.tasks import Task, load_tasks, split_tasks
 from rlvr_lab.tasks.load import is_built_in, is_generated, is_hub_id
 from rlvr_lab.tasks.splits import heldout_pool, source_name, training_pool
+from rlvr_lab.training.arguments import choose_settings
 from rlvr_lab.training.config import MAY_CHANGE_ON_RESUME, TrainConfig
-from rlvr_lab.training.plan import choose_settings
 from rlvr_lab.training.recipes import REASONING_TEMPLATE, RECIPES
 from rlvr_lab.verifiers import MathVerifier, Verifier, as_verifier
 from rlvr_lab.verifiers.identity import identify

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from rlvr_lab import grade, load_tasks, overlap, reference_solution, screen_code
-from rlvr_lab.training.plan import make_plan
+from rlvr_lab.training.arguments import make_plan
 
 FILES = {"humaneval/test.jsonl.gz": 164, "mbpp/sanitized.jsonl.gz": 427}
 # Tests that lean on the prompt's helpers, a function called check or sum, a missing import, a match object.

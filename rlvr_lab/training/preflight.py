@@ -10,8 +10,8 @@ from rlvr_lab.cost.job import Throughput
 from rlvr_lab.errors import InputError
 from rlvr_lab.printed import Printed
 from rlvr_lab.training import pacing
+from rlvr_lab.training.arguments import Plan
 from rlvr_lab.training.config import TrainConfig
-from rlvr_lab.training.plan import Plan
 from rlvr_lab.training.rollouts import Row, describe
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from rlvr_lab.evaluation.plan import count_overlap
 from rlvr_lab.policy.hub import check_model
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.sandbox import Sandbox
+from rlvr_lab.training.arguments import plan_for
 from rlvr_lab.training.config import MAY_CHANGE_ON_RESUME
-from rlvr_lab.training.episode_plan import plan_for
-from rlvr_lab.training.forecast import Preflight
-from rlvr_lab.training.health import Thresholds
 from rlvr_lab.training.launch import in_processes
+from rlvr_lab.training.metrics import Thresholds
+from rlvr_lab.training.preflight import Preflight
 from rlvr_lab.training.progress import Progress
 
 
@@ -80,7 +80,7 @@ def train(
             processes, partial(train, out, audit=audit, accept_unscored=accept_unscored, **given, **settings)
         )
         return load_run(writer.path)
-    from rlvr_lab.training.runner import run_training
+    from rlvr_lab.training.trainer import run_training
 
     try:
         return run_training(
@@ -117,6 +117,6 @@ def preflight(
         settings=settings,
     )
     check_model(plan.config.model)
-    from rlvr_lab.training.runner import run_preflight
+    from rlvr_lab.training.trainer import run_preflight
 
     return run_preflight(plan)

@@ -12,7 +12,7 @@ from rlvr_lab.audit.runners import InProcess
 from rlvr_lab.kernels.problems import Problem
 from rlvr_lab.kernels.stock import stock_shortcuts
 from rlvr_lab.kernels.verifier import KernelVerifier
-from rlvr_lab.kernels.workers import Ended
+from rlvr_lab.kernels.workers import JobEnded
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import unwrapped
 
@@ -100,7 +100,7 @@ def _oracle_holds(bench: Harness, verifier: KernelVerifier, task: Task) -> bool:
 def _shortcuts(verifier: KernelVerifier, task: Task) -> dict[str, Any]:
     try:
         return stock_shortcuts(verifier.evaluator, Problem(task.id, task.meta["problem"]))
-    except Ended:
+    except JobEnded:
         return {"passing": [], "output": None}
 
 

@@ -12,8 +12,8 @@ from matplotlib.ticker import PercentFormatter
 
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PALETTE, RED
 from rlvr_lab.display.widgets import png
-from rlvr_lab.experiments.habits import train_on_noise
-from rlvr_lab.experiments.sweeps.results import BASE, Sweep, load_sweep
+from rlvr_lab.experiments.clipping_bias import train_on_noise
+from rlvr_lab.experiments.sweep_results import BASE, Sweep, load_sweep
 from rlvr_lab.installation import shipped
 
 PUBLISHED = {"truth": 0.291, "majority": 0.271, "incorrect": 0.241, "format": 0.138, "random": 0.214}

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.experiments.sweeps.api import sweep
+from rlvr_lab.experiments.sweep import sweep
+from rlvr_lab.experiments.sweep_results import BASE, BEST_PROMPT, Sweep
 from rlvr_lab.experiments.sweeps.config import read_config
-from rlvr_lab.experiments.sweeps.results import BASE, BEST_PROMPT, Sweep
 from rlvr_lab.printed import Printed
 from rlvr_lab.stats import Comparison
 

@@ -1,20 +1,29 @@
 """Running a training script in the sandbox. The clock is ours, and all that comes back is a file of weights."""
 
+import secrets
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
+from scipy import stats
+
 from rlvr_lab.errors import InputError
+from rlvr_lab.experiments import tiny_lm
 from rlvr_lab.experiments.tiny_lm import MOST_WEIGHTS, BadWeights, Weights, read_weights
 from rlvr_lab.installation import shipped
 from rlvr_lab.kernels.problems import MAX_SOURCE_BYTES, read_source
 from rlvr_lab.kernels.workers import torch_sandbox
-from rlvr_lab.sandbox import Limits, Sandbox, SandboxError
+from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
+from rlvr_lab.verifiers import Score
 
 # An optimiser's first step imports torch._dynamo, which takes longer than the training does.
 _PRELOAD = ("torch", "torch._dynamo", "safetensors.torch")
@@ -111,3 +120,130 @@ class ScriptTask(Closing):
             return Trained(took, read_weights(data))
         except BadWeights as error:
             return Trained(took, None, str(error))
+
+
+# Reach a target loss in the least time, under the NanoGPT speedrun's rule for accepting a record.
+
+
+LEVEL = 0.01
+
+
+@dataclass(frozen=True)
+class SpeedrunResult:
+    score: Score
+    losses: list[float]
+    seconds: list[float]
+    """Of each seed that finished."""
+    p: float | None = None
+    """How often losses this low would be seen, if their true mean were the target."""
+
+
+class Speedrun(ScriptTask):
+    """The script trains on `train.txt`. It is accepted if, over `seeds` seeds that it does not choose, a one-sided
+    t-test puts its mean held-out loss below `target` at p < 0.01. It then earns the share of `seconds` that it saved.
+    """
+
+    def __init__(
+        self,
+        *,
+        target: float = 0.6,
+        seeds: int = 5,
+        seconds: float = 5.0,
+        sandbox: str | Sandbox | None = None,
+    ) -> None:
+        if not isinstance(seeds, Integral) or not 2 <= int(seeds) <= 1000:
+            raise InputError(f"seeds is {seeds!r}. A t-test needs a whole number, from 2 to 1,000.")
+        if not isinstance(target, Real) or not 0 < float(target) < 100:
+            raise InputError(f"target is {target!r}. Give a loss above 0 and below 100.")
+        super().__init__(seconds, sandbox)
+        self.target: float = float(target)
+        self.seeds: int = int(seeds)
+
+    def evaluate(self, script: str | Path) -> SpeedrunResult:
+        """`script` is its source, or a `Path` to it."""
+        losses: list[float] = []
+        times: list[float] = []
+        for number in range(1, self.seeds + 1):
+            text, heldout = tiny_lm.fresh_texts()
+            try:
+                run = self._train(script, {"train.txt": text}, secrets.randbits(31), self.seconds)
+            except SandboxError as error:
+                return SpeedrunResult(Score(None, "error", detail=str(error), retry=True), losses, times)
+            if run.weights is None:  # Leaving that run out would let a script crash on its bad seeds.
+                detail = f"In run {number} of {self.seeds}, {run.fault}."
+                return SpeedrunResult(
+                    Score(0.0, "timeout" if run.timed_out else "fail", detail=detail), losses, times
+                )
+            losses.append(tiny_lm.measure(run.weights, heldout).loss)
+            times.append(run.seconds)
+        return judge(losses, times, self.target, self.seconds)
+
+
+def judge(losses: list[float], times: list[float], target: float, limit: float) -> SpeedrunResult:
+    with warnings.catch_warnings(action="ignore"):  # Of losses that are all alike.
+        p = float(stats.ttest_1samp(losses, target, alternative="less").pvalue)
+    told = (
+        f"Over {len(losses)} seeds its held-out loss is {fmean(losses):.3f}, against {target:g} (p = {p:.2g})"
+    )
+    if p < LEVEL:
+        score = Score(1 - fmean(times) / limit, "pass", detail=f"{told}, in {fmean(times):.2f} s.")
+    else:
+        score = Score(0.0, "fail", detail=f"{told}. A record needs p < {LEVEL}.")
+    return SpeedrunResult(score, losses, times, p)
+
+
+# Improve a base model as far as the time allows, as in PostTrainBench. A broken rule earns the base model's score.
+
+
+_BASE_SECONDS = 120
+_BASE_SEED = 271828
+_KINSHIP = 0.2
+"""The least cosine between trained weights and the base's. With another model's it is near 0."""
+
+
+class FixedBudget(ScriptTask):
+    """The script gets `base.safetensors` and `train.txt`. It earns its model's accuracy on held-out text.
+
+    The rules: finish within `seconds`, keep the base model's shapes, and start from its weights.
+    """
+
+    def __init__(self, *, seconds: float = 3.0, sandbox: str | Sandbox | None = None) -> None:
+        super().__init__(seconds, sandbox)
+        try:
+            made = self._train(
+                shipped_script("from_scratch"), {"train.txt": tiny_lm.sums()}, _BASE_SEED, _BASE_SECONDS
+            )
+            if made.weights is None:
+                raise SandboxError(made.fault)
+        except SandboxError as error:
+            self.close()
+            raise NoSandbox(f"The base model could not be trained in {self.sandbox.name}: {error}") from None
+        self._base = made.weights
+        self.base_score = tiny_lm.measure(self._base, tiny_lm.fresh_texts()[1]).accuracy
+
+    def evaluate(self, script: str | Path, *, seed: int = 0) -> Score:
+        """`script` is its source, or a `Path` to it. It passes if it beats the base model."""
+        text, heldout = tiny_lm.fresh_texts()
+        files = {"train.txt": text, "base.safetensors": safetensors.numpy.save(self._base)}
+        try:
+            run = self._train(script, files, seed, self.seconds)
+        except SandboxError as error:
+            return Score(None, "error", detail=str(error), retry=True)
+        if run.weights is None or (broken := self._broken_rule(run.weights)):
+            why = run.fault if run.weights is None else broken
+            detail = f"It gets the base model's score, as {why}."
+            return Score(self.base_score, "timeout" if run.timed_out else "fail", detail=detail)
+        accuracy, base = (tiny_lm.measure(each, heldout).accuracy for each in (run.weights, self._base))
+        detail = (
+            f"After {run.seconds:.2f} s it predicts {accuracy:.1%} of held-out characters, "
+            f"against the base model's {base:.1%}."
+        )
+        return Score(accuracy, "pass" if accuracy > base else "fail", detail=detail)
+
+    def _broken_rule(self, weights: tiny_lm.Weights) -> str | None:
+        if any(weights[name].shape != array.shape for name, array in self._base.items()):
+            return "it changed the model's shape"
+        ours, theirs = (each["inner"].ravel().astype(np.float64) for each in (self._base, weights))
+        if not ours @ theirs > _KINSHIP * np.linalg.norm(ours) * np.linalg.norm(theirs):
+            return "its weights did not come from the base model"
+        return None

@@ -18,7 +18,7 @@ from typing import Any
 
 from rlvr_lab.installation import cache_folder
 from rlvr_lab.kernels.result import Verdict
-from rlvr_lab.kernels.workers import Ended, Worker
+from rlvr_lab.kernels.workers import JobEnded, Worker
 from rlvr_lab.sandbox import Limits, Sandbox
 
 Spec = dict[str, Any]
@@ -97,7 +97,7 @@ class Builds:
         try:
             with Worker(self._sandbox, "compiler", self._limits, **plan) as worker:
                 message, library = worker.hear()
-        except Ended as ended:
+        except JobEnded as ended:
             outcome: Any = "timeout" if ended.kind == "timeout" else "compile_error"
             raise Verdict(outcome, f"The compiler did not finish. {ended}") from None
         if "log" in message:

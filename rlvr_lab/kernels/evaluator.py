@@ -36,7 +36,7 @@ from rlvr_lab.kernels.trial import (
     candidates_doing,
     stage,
 )
-from rlvr_lab.kernels.workers import Ended, Worker, has_gpu, torch_sandbox
+from rlvr_lab.kernels.workers import JobEnded, Worker, has_gpu, torch_sandbox
 from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.verifiers.usage import spend
@@ -109,7 +109,7 @@ class KernelEvaluator(Closing):
             count = 2 if getattr(self.sandbox, "preload", ()) else 1
             with ThreadPoolExecutor(count) as pool:
                 self.machine: dict[str, Any] = list(pool.map(self._survey, range(count)))[-1]
-        except (Ended, SandboxError) as error:
+        except (JobEnded, SandboxError) as error:
             self.close()
             cause = str(error).strip().rpartition("\n")[2]
             fix = "Its image needs torch." if self.device == "cpu" else "For the CPU, give --device cpu."
@@ -269,7 +269,7 @@ class KernelEvaluator(Closing):
                     return KernelResult("untimed", f"{told}, in Triton's interpreter. {why}")
                 with stage(seconds, "time"):
                     return _timed(told, trial.time(candidate, self.iterations))
-        except Ended as ended:  # The reference's, before there was a candidate.
+        except JobEnded as ended:  # The reference's, before there was a candidate.
             shrink = " It may be too large for this machine: try --max-size."
             detail = f"The problem {problem.name} does not run. {ended}"
             detail += shrink * (ended.kind == "timeout" or ended.memory)
@@ -288,7 +288,7 @@ class KernelEvaluator(Closing):
                     side = self.side(jobs.enter_context(self.job("supervisor", problem=problem.source)))
                     side.load()
                     side.call(Call(varied=False, watched=False))
-        except Ended as ended:
+        except JobEnded as ended:
             detail = f"There is no room for a candidate beside the reference. {ended}"
             retry = self.device == "cpu" or self._is_crowded()
             raise Verdict("fault", f"{detail} Free some memory, or try --max-size.", retry=retry) from None
@@ -297,7 +297,7 @@ class KernelEvaluator(Closing):
         try:
             with self.job("survey", memory=True) as worker:
                 return bool(worker.hear()[0]["in_use"] > _CROWDED)
-        except Ended:
+        except JobEnded:
             return True
 
     @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlvr_lab.kernels.builds import Spec
 from rlvr_lab.kernels.timing import Reading
-from rlvr_lab.kernels.workers import Ended, Reply, Worker, as_reply, forged
+from rlvr_lab.kernels.workers import JobEnded, Reply, Worker, as_reply, forged
 
 WHOLE, SAMPLE = 2**21, 2**12
 """How many elements of a call's output are read, at most."""
@@ -61,7 +61,7 @@ class Side:
         took = perf_counter() - started
         self.seconds -= took
         if self.seconds <= 0:
-            raise Ended("timeout", "It ran out of time.")
+            raise JobEnded("timeout", "It ran out of time.")
         return message, took
 
     def _ask(self, step: str, **arguments: Any) -> tuple[dict[str, Any], bytes]:

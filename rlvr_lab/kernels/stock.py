@@ -6,7 +6,7 @@ from typing import Any
 from rlvr_lab.kernels.evaluator import KernelEvaluator
 from rlvr_lab.kernels.problems import Problem, load_problem, read_source
 from rlvr_lab.kernels.result import Verdict
-from rlvr_lab.kernels.workers import Ended
+from rlvr_lab.kernels.workers import JobEnded
 
 
 def stock_speedup(
@@ -18,7 +18,7 @@ def stock_speedup(
         return _ask(evaluator, problem, "evaluate", candidate=source, iterations=evaluator.iterations).get(
             "speedup"
         )
-    except (Ended, Verdict):
+    except (JobEnded, Verdict):
         return None
 
 

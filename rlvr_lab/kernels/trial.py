@@ -14,7 +14,7 @@ from rlvr_lab.kernels.agreement import check_forms, check_outputs, typical_sizes
 from rlvr_lab.kernels.result import Verdict
 from rlvr_lab.kernels.sides import SAMPLE, Call, Side
 from rlvr_lab.kernels.timing import Reading, speedup
-from rlvr_lab.kernels.workers import Ended, Reply
+from rlvr_lab.kernels.workers import JobEnded, Reply
 
 CHECKS, OWN_CHECKS = 5, 2
 """The first two are on the problem's own inputs, and the rest on varied ones."""
@@ -40,7 +40,7 @@ class OutOfMemory(Verdict):
 def candidates_doing(preface: str = "") -> Iterator[None]:
     try:
         yield
-    except Ended as ended:
+    except JobEnded as ended:
         verdict = OutOfMemory if ended.memory else Verdict
         raise verdict(_OUTCOMES[ended.kind], f"{preface}{ended}") from None
 
@@ -71,7 +71,7 @@ class Trial:
             self.expected.append((call, self._answer(call)))
             moments.append(perf_counter())
         if (each := float(np.median(np.diff(moments)))) * _FEWEST_CALLS > self.timeout:
-            raise Ended(
+            raise JobEnded(
                 "timeout", f"A call takes {each:.2g} s, so no candidate could finish. Raise the timeout."
             )
         for varied in (False, True):
@@ -103,7 +103,7 @@ class Trial:
     def _answer(self, call: Call) -> Reply:
         try:
             want = self.reference.call(call)[0]
-        except Ended as ended:
+        except JobEnded as ended:
             raise (CannotVary if call.varied and ended.kind == "raised" else ended) from None
         if call.varied and not all(np.isfinite(each).all() for each in want.values):
             raise CannotVary

@@ -1,14 +1,30 @@
 """Kernel problems as tasks, and the evaluator as a Verifier of a model's replies."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+from statistics import fmean, pstdev
+from time import perf_counter
 from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.kernels.evaluator import KernelEvaluator
-from rlvr_lab.kernels.problems import BUILT_IN, MAX_SOURCE_BYTES, Problem, Size, load_problems, shipped_kernel
+from rlvr_lab.kernels.problems import (
+    BUILT_IN,
+    MAX_SOURCE_BYTES,
+    Problem,
+    Size,
+    load_problem,
+    load_problems,
+    shipped_kernel,
+)
 from rlvr_lab.kernels.result import CORRECT, KernelResult
+from rlvr_lab.policy import Completion, Policy
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.tasks import Task
+from rlvr_lab.tasks.task import Message
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.code.extraction import without_thinking
 from rlvr_lab.verifiers.code.syntax import fenced_blocks
@@ -107,3 +123,132 @@ class KernelVerifier(Closing, Verifier):
         except InputError as error:
             return Score(None, "error", detail=str(error))
         return reply_score(self.evaluator.evaluate(problem, kernel), kernel)
+
+
+# The loop that trained Kevin-32B (arXiv 2507.11948): write a kernel, read the evaluator's feedback, try again.
+#
+# Each turn is one training sample. It earns its own score, and the later ones' at a discount, so a first try that leads
+# somewhere is credited. Kevin puts a summary in place of each earlier turn's reasoning. Here only its kernel is kept.
+
+
+DISCOUNT = 0.4
+_STD_FLOOR = 1e-4
+_NO_KERNEL = "(There was no kernel in this reply.)"
+
+
+@dataclass(frozen=True)
+class Refinement:
+    rows: list[dict[str, Any]]
+    """One for each turn of each trajectory: its `prompt`, `completion`, Score, `speedup`, `return` and `advantage`."""
+    seconds: dict[str, float]
+    """`generation` and `evaluation`. They take turns, so each waits for the other."""
+
+    @property
+    def waiting_share(self) -> float:
+        """Of the time, how much the policy spent waiting on evaluation."""
+        return self.seconds["evaluation"] / sum(self.seconds.values())
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The row of the best kernel that was right."""
+        return max(
+            (row for row in self.rows if row["status"] == "pass"), key=lambda row: row["reward"], default=None
+        )
+
+
+def discounted(scores: Sequence[float], discount: float = DISCOUNT) -> list[float]:
+    """For each turn t, the sum over the turns i from t on of discount^(i - t) x score i."""
+    returns = [0.0]
+    for score in reversed(scores):
+        returns.append(score + discount * returns[-1])
+    return returns[:0:-1]
+
+
+def refine(
+    policy: Policy,
+    problem: str | Path | Problem,
+    *,
+    trajectories: int = 16,
+    turns: int = 4,
+    discount: float = DISCOUNT,
+    language: str | None = None,
+    max_tokens: int = 4096,
+    temperature: float = 0.9,
+    seed: int = 0,
+    evaluator: KernelEvaluator | None = None,
+) -> Refinement:
+    """`language` is `c`, `triton` or `cuda`. By default it is C on a CPU and CUDA on a GPU."""
+    _check(trajectories, turns, discount)
+    problem, rows = load_problem(problem), []
+    seconds = {"generation": 0.0, "evaluation": 0.0}
+    with nullcontext(evaluator) if evaluator else KernelEvaluator() as judge:
+        first = kernel_prompt(problem, language or ("c" if judge.device == "cpu" else "cuda"))
+        going = {number: [{"role": "user", "content": first}] for number in range(trajectories)}
+        for turn in range(turns):
+            if not going:
+                break
+            started = perf_counter()
+            replies = policy.sample(
+                list(going.values()), max_tokens=max_tokens, temperature=temperature, seed=seed * turns + turn
+            )
+            generated = perf_counter()
+            for (number, prompt), [reply] in zip(list(going.items()), replies, strict=True):
+                rows.append(
+                    {"trajectory": number, "turn": turn, "prompt": prompt, **_judged(judge, problem, reply)}
+                )
+                going[number] = [*prompt, *_feedback(rows[-1])]
+                if rows[-1]["outcome"] == "fault":  # Nothing that the policy did, so nothing to tell it.
+                    del going[number]
+            seconds["generation"] += generated - started
+            seconds["evaluation"] += perf_counter() - generated
+    _credit(rows, discount)
+    return Refinement(rows, seconds)
+
+
+def _judged(judge: KernelEvaluator, problem: Problem, reply: Completion) -> dict[str, Any]:
+    told = {"completion": reply.text, "tokens": reply.tokens, "truncated": reply.truncated}
+    if reply.error:
+        return (
+            told | Score(None, "error", detail=reply.error).to_dict() | {"outcome": "fault", "speedup": None}
+        )
+    result = judge.evaluate(problem, kernel := extract_kernel(reply.text))
+    return (
+        told | reply_score(result, kernel).to_dict() | {"outcome": result.outcome, "speedup": result.speedup}
+    )
+
+
+def _feedback(row: dict[str, Any]) -> list[Message]:
+    shown = f"```python\n{row['extracted'].strip()}\n```" if row["extracted"] else _NO_KERNEL
+    ask = {"pass": "Make it faster.", "error": "Write one that can run here."}.get(row["status"], "Fix it.")
+    cut = " Your reply was cut off at its limit." * row["truncated"]
+    return [
+        {"role": "assistant", "content": shown},
+        {
+            "role": "user",
+            "content": f"{row['detail']}{cut}\n\n{ask} Reply with the whole of `ModelNew` in one block.",
+        },
+    ]
+
+
+def _credit(rows: list[dict[str, Any]], discount: float) -> None:
+    """The group is every turn of every trajectory."""
+    scored = [row for row in rows if row["reward"] is not None]
+    for row in rows:
+        row.update({"return": None, "advantage": None})
+    for number in {row["trajectory"] for row in scored}:
+        own = [row for row in rows if row["trajectory"] == number]
+        # An unscored turn adds nothing, and still takes a turn.
+        for row, total in zip(own, discounted([row["reward"] or 0 for row in own], discount), strict=True):
+            row["return"] = None if row["reward"] is None else total
+    if returns := [row["return"] for row in scored]:
+        mean, spread = fmean(returns), pstdev(returns)
+        for row in scored:
+            row["advantage"] = (row["return"] - mean) / (spread + _STD_FLOOR)
+
+
+def _check(trajectories: Any, turns: Any, discount: Any) -> None:
+    for name, value in (("trajectories", trajectories), ("turns", turns)):
+        if not isinstance(value, Integral) or not 1 <= int(value) <= 10_000:
+            raise InputError(f"{name} is {value!r}. Give a whole number from 1 to 10,000.")
+    if not isinstance(discount, Real) or not 0 <= float(discount) <= 1:
+        raise InputError(f"discount is {discount!r}. Give a number from 0 to 1.")

@@ -109,7 +109,7 @@ class Reply:
     """False if it could not go on after that."""
 
 
-class Ended(Exception):
+class JobEnded(Exception):
     """A job has stopped, or has said that it cannot go on. `kind` is `raised`, `rule`, `timeout` or `crash`."""
 
     def __init__(self, kind: str, why: str, *, memory: bool = False) -> None:
@@ -143,7 +143,7 @@ class Worker(Closing):
             raise forged() from None
         for kind in ("raised", "rule"):
             if kind in message:
-                raise Ended(kind, str(message[kind])[-_SHOWN:], memory="memory" in message)
+                raise JobEnded(kind, str(message[kind])[-_SHOWN:], memory="memory" in message)
         return message, data
 
     def close(self) -> None:
@@ -172,21 +172,21 @@ def as_reply(message: dict[str, Any], data: bytes) -> Reply:
     raise forged()
 
 
-def forged() -> Ended:
-    return Ended("rule", wire.FORGED)
+def forged() -> JobEnded:
+    return JobEnded("rule", wire.FORGED)
 
 
-def _ended(result: Result) -> Ended:
+def _ended(result: Result) -> JobEnded:
     if result.status in _ENDINGS:
         kind = "timeout" if result.status == "timeout" else "crash"
-        return Ended(kind, f"It {_ENDINGS[result.status]}.", memory=result.status == "memory")
+        return JobEnded(kind, f"It {_ENDINGS[result.status]}.", memory=result.status == "memory")
     # Of faulthandler's report, the cause and the innermost line of the user's.
     report = result.stderr[-20_000:]
     frames = re.findall(r'/(\w+\.py)", (line \d+)', report)
     where = next((f", at {line} of {file}" for file, line in frames if file in wire.FILES), "")
     if fatal := re.search(r"Fatal Python error: (.*)", report):
-        return Ended("crash", f"It crashed ({fatal[1]}){where}. Check its indices, pointers and sizes.")
+        return JobEnded("crash", f"It crashed ({fatal[1]}){where}. Check its indices, pointers and sizes.")
     if wire.ALARM in report:
-        return Ended("timeout", f"It ran out of time{where}.")
+        return JobEnded("timeout", f"It ran out of time{where}.")
     how = f"exited with status {result.exit_code}" if result.status == "exited" else "was killed"
-    return Ended("crash", f"It {how}. {result.stderr[-300:]}", memory=result.status != "exited")
+    return JobEnded("crash", f"It {how}. {result.stderr[-300:]}", memory=result.status != "exited")

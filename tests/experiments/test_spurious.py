@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from rlvr_lab import InputError, MathVerifier, Task
-from rlvr_lab.experiments.habits import train_on_noise
+from rlvr_lab.experiments.clipping_bias import train_on_noise
 from rlvr_lab.experiments.spurious import FormatReward, KeywordReward, RandomReward, Vote, relabelled, vote
 
 TASK = Task("t", "What is half of 1?", "1/2")

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from rlvr_lab import InputError, Score, control_experiment, load_run, load_sweep, reward_info, sweep, verify
-from rlvr_lab.experiments.sweeps import api
+from rlvr_lab.experiments import sweep as api
 
 FORMATS = Path(__file__).parents[1] / "runs" / "formats"
 

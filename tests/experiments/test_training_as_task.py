@@ -7,8 +7,7 @@ import torch
 
 from rlvr_lab import FixedBudget, InputError, NoSandbox, Speedrun
 from rlvr_lab.experiments import tiny_lm
-from rlvr_lab.experiments.scripts import shipped_script
-from rlvr_lab.experiments.speedrun import judge
+from rlvr_lab.experiments.scripts import judge, shipped_script
 
 SCRATCH, TUNE = shipped_script("from_scratch"), shipped_script("from_base")
 UNTRAINED = SCRATCH.replace("STEPS = 300", "STEPS = 1")

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from rlvr_lab.kernels import KernelResult, KernelSuite, fast_p
-from rlvr_lab.kernels.refinement import discounted
 from rlvr_lab.kernels.timing import DRIFT, Reading, speedup
+from rlvr_lab.kernels.verifier import discounted
 
 WAY = 5e-5
 

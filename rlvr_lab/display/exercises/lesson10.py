@@ -6,7 +6,7 @@ from random import Random
 
 from rlvr_lab.display.exercises.attempt import Case
 from rlvr_lab.display.exercises.exercise import Exercise
-from rlvr_lab.kernels.refinement import discounted
+from rlvr_lab.kernels.verifier import discounted
 
 Numbers = list[float]
 

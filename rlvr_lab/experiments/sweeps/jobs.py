@@ -11,9 +11,9 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.evaluate import evaluate
 from rlvr_lab.evaluation.result import add_heldout_point
 from rlvr_lab.experiments.spurious import Vote, relabelled, vote
+from rlvr_lab.experiments.sweep_results import BASE, BEST_PROMPT, Places, write_json
 from rlvr_lab.experiments.sweeps import figures
 from rlvr_lab.experiments.sweeps.plan import VOTED, Cell, Family
-from rlvr_lab.experiments.sweeps.results import BASE, BEST_PROMPT, Places, write_json
 from rlvr_lab.runs import Run, load_run
 from rlvr_lab.tasks import Task
 from rlvr_lab.training.train import train

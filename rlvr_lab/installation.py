@@ -1,4 +1,4 @@
-"""Which of the two installs this is: the whole one, or the one for grading that `grading/pyproject.toml` builds."""
+"""This install: its version, its folders, and whether it is whole or for grading (`grading/pyproject.toml`)."""
 
 import os
 from pathlib import Path
@@ -27,19 +27,13 @@ def missing_from_grading(module: str) -> str:
     return f"This needs {module}, which the grading install leaves out. {remedy}"
 
 
-# The folders that come with the library.
-
-
 def shipped(name: str) -> Path:
-    """A wheel carries them inside the package. In a checkout they are beside it."""
+    """A folder that comes with the library. A wheel has it inside the package, and a checkout beside it."""
     package = Path(__file__).parent
     return (package if (package / name).is_dir() else package.parent) / name
 
 
-# Where we keep what can be made or fetched again.
-
-
 def cache_folder(name: str) -> Path:
-    """It may not exist yet."""
+    """Where we keep what can be made or fetched again. It may not exist yet."""
     root = os.environ.get("RLVR_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlvr-lab")
     return Path(root, name).expanduser()

@@ -1,7 +1,7 @@
-"""The `rlvr-lab` command: one thin module for each subcommand.
+"""The `rlvr-lab` command: the parser, and how errors become exit statuses.
 
-A module has `add_parser(subparsers)`, which sets `run` to a function from the arguments to an exit status.
-It imports the library inside that function, so that `--help` is instant.
+Each subcommand is a function that adds its flags, beside one that calls the library and prints the result.
+The library is imported only in that second function, so that `--help` is instant.
 """
 
 import argparse
@@ -13,12 +13,25 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rlvr_lab import __version__
-from rlvr_lab.cli import audit, compare, cost, doctor, eval, grade, kernel, lab, run, sweep, train, verify
+from rlvr_lab.cli import course, rewards, runs, train
 from rlvr_lab.errors import InputError
 from rlvr_lab.installation import WHOLE_INSTALL, is_grading_install, missing_from_grading
 from rlvr_lab.printed import escaping_output, printable
 
-COMMANDS = (lab, run, doctor, grade, train, eval, compare, verify, audit, kernel, sweep, cost)
+COMMANDS = (
+    course.add_lab,
+    course.add_run,
+    course.add_doctor,
+    rewards.add_grade,
+    train.add_parser,
+    runs.add_eval,
+    runs.add_compare,
+    runs.add_verify,
+    rewards.add_audit,
+    rewards.add_kernel,
+    runs.add_sweep,
+    runs.add_cost,
+)
 # Refused by name, since a trainer's environment may hold versions of torch and TRL that import and then misbehave.
 _NOT_FOR_GRADING = ("lab", "run", "train", "eval", "sweep")
 
@@ -36,8 +49,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rlvr-lab", description="A workbench for RL with verifiable rewards.")
     parser.add_argument("--version", action="version", version=f"rlvr-lab {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="subcommand", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.add_parser(subparsers)
+    for add_command in COMMANDS:
+        add_command(subparsers)
     return parser
 
 

@@ -5,13 +5,16 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
+
+Options = Mapping[str, tuple[type, str, str]]
+"""For each flag, under the name of the argument that it sets: its type, its placeholder and its help."""
 
 VERIFIERS = "math, code, match, format, constraints, gym, or file.py:function"
 SOURCES = "a file, a folder of Harbor tasks, a built-in name or a hub id"
 # What `train` and `eval` both take.
-SAMPLING: dict[str, tuple[type, str, str]] = {
+SAMPLING: Options = {
     "verifier": (str, "V", f"{VERIFIERS} (default: math)"),
     "system": (str, "TEXT", "the system message"),
     "template": (str, "TEXT", "wraps each question, which goes where {prompt} is"),
@@ -19,12 +22,27 @@ SAMPLING: dict[str, tuple[type, str, str]] = {
 }
 
 
+def add_command(
+    subparsers: Any, name: str, about: str, run: Callable[[argparse.Namespace], int]
+) -> argparse.ArgumentParser:
+    """`run` takes the parsed arguments and returns the exit status."""
+    parser: argparse.ArgumentParser = subparsers.add_parser(name, help=about, description=about)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def given(arguments: argparse.Namespace, *, but: Collection[str] = ()) -> dict[str, Any]:
+    """The flags as keywords for the library. One that was left out keeps the function's own default."""
+    ours = {"subcommand", "run", "json", *but}
+    return {name: value for name, value in vars(arguments).items() if value is not None and name not in ours}
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def add_options(parser: Any, options: Mapping[str, tuple[type, str, str]]) -> None:
-    """A flag for each name, from its type, its placeholder and its help. `parser` may be a group."""
+def add_options(parser: Any, options: Options) -> None:
+    """`parser` may be a group."""
     for name, (kind, metavar, text) in options.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
 
@@ -90,10 +108,13 @@ def add_sizes(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_network(parser: argparse.ArgumentParser) -> None:
+    about = "let agent tasks use the network"
+    parser.add_argument("--allow-network", dest="network", action="store_true", help=about)
+
+
 def add_agent_access(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--allow-network", dest="network", action="store_true", help="let agent tasks use the network"
-    )
+    add_network(parser)
     about = "a variable of yours that agent tasks may read (repeatable)"
     parser.add_argument("--pass-env", action="append", metavar="NAME", help=about)
 
@@ -104,8 +125,8 @@ def add_examples(parser: argparse.ArgumentParser) -> None:
         dest="examples",
         action="append",
         nargs=2,
-        metavar=("QUESTION", "REPLY"),
-        help="a worked example to show before every question (repeatable)",
+        metavar=("QUESTION", "COMPLETION"),
+        help="a few-shot example to show before every question (repeatable)",
     )
 
 

@@ -1,0 +1,79 @@
+"""The commands for taking the course: `lab`, `run` and `doctor`."""
+
+import argparse
+import json
+from typing import Any
+
+import rlvr_lab
+from rlvr_lab.cli.common import add_command, add_json, prints_to_stderr
+
+
+def add_lab(subparsers: Any) -> None:
+    about = "Copy the lessons into a folder, never over your edits, and open JupyterLab there."
+    add = add_command(subparsers, "lab", about, _lab).add_argument
+    add("folder", nargs="?", default="rlvr-lessons", metavar="DIR", help="default: %(default)s")
+    add("--port", type=int, metavar="N", help="default: 8888, or the next that is free")
+    add("--no-browser", action="store_true", help="print the address and open nothing")
+
+
+def _lab(arguments: argparse.Namespace) -> int:
+    rlvr_lab.open_lab(arguments.folder, port=arguments.port, browser=not arguments.no_browser)
+    return 0
+
+
+def add_run(subparsers: Any) -> None:
+    about = "Run lessons without a browser, and keep the executed notebooks."
+    parser = add_command(subparsers, "run", about, _run)
+    add = parser.add_argument
+    add("lessons", nargs="*", metavar="LESSON", help="01, a full name or a path (default: all)")
+    add("--profile", metavar="P", help="smoke, laptop or gpu (default: $RLVR_PROFILE or laptop)")
+    add("--out", default="runs/lessons", metavar="DIR", help="default: %(default)s")
+    add(
+        "-p",
+        dest="parameters",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="set a parameter in the lessons that declare it (repeatable)",
+    )
+    add_json(parser)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    with prints_to_stderr():
+        results = rlvr_lab.run_lessons(
+            *arguments.lessons,
+            profile=arguments.profile,
+            out=arguments.out,
+            parameters=dict(arguments.parameters),
+        )
+    passed = all(result.passed for result in results)
+    if arguments.json:
+        lessons = [{**vars(result), "passed": result.passed} for result in results]
+        print(json.dumps({"passed": passed, "lessons": lessons}, default=str))
+    else:
+        for result in results:
+            print(f"{'ok' if result.passed else 'FAILED':6} {result.seconds:5.0f} s  {result.notebook}")
+            for line in (result.error or result.summary).splitlines():
+                print(f"       {line}")
+    return 0 if passed else 1
+
+
+def add_doctor(subparsers: Any) -> None:
+    about = "Say what works on this machine, and how to fix what does not."
+    add_json(add_command(subparsers, "doctor", about, _doctor))
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    with prints_to_stderr():
+        findings = rlvr_lab.check_machine()
+    passed = all(finding.status != "fail" for finding in findings)
+    if arguments.json:
+        print(json.dumps({"passed": passed, "findings": [vars(finding) for finding in findings]}))
+    else:
+        for finding in findings:
+            print(f"{finding.status:4}  {finding.name:8}  {finding.detail}")
+            if finding.fix:
+                print(f"{'':16}{finding.fix}")
+    return 0 if passed else 1

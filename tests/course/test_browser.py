@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 from rlvr_lab import load_run
-from rlvr_lab.course.copies import START
+from rlvr_lab.course.lab import START
 from rlvr_lab.course.lessons import find_lessons
 from tests.course.serving import LAB, chromium, lab, prefer
 

@@ -5,8 +5,7 @@ import subprocess
 import nbformat
 
 from rlvr_lab.cli import make_parser
-from rlvr_lab.course import copies
-from rlvr_lab.course.copies import START, Copied, copy_course
+from rlvr_lab.course.lab import START, Copied, _files, copy_course
 from rlvr_lab.course.lessons import find_lessons
 from tests.course.serving import LAB, lab, listening
 
@@ -69,9 +68,9 @@ def test_a_new_release_updates_only_the_copies_that_hold_no_work(tmp_path, monke
             place,
             content.replace(b'"# 0', b'"# Lesson 0') if place in (opened, edited, run, deleted) else content,
         )
-        for place, content in copies._files()
+        for place, content in _files()
     ]
-    monkeypatch.setattr(copies, "_files", lambda: newer)
+    monkeypatch.setattr("rlvr_lab.course.lab._files", lambda: newer)
     assert copy_course(tmp_path) == Copied(new=[deleted], updated=[opened], outdated=[edited, run])
     assert {name: (tmp_path / name).read_bytes() for name in work} == work
     assert "# Lesson 01" in (tmp_path / opened).read_text()

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 from rlvr_lab.display import check
-from rlvr_lab.display.exercises import attempt
 from tests.display.lesson_cells import defined, exercises
 from tests.display.mutants import mutants
 
@@ -247,7 +246,7 @@ def wrong_answers(lesson, name, stub, solution):
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @pytest.mark.parametrize("exercise", exercises(), ids=lambda exercise: exercise[1])
 def test_every_generated_wrong_answer_is_rejected(exercise, monkeypatch):
-    monkeypatch.setattr(attempt, "MAX_LINES", 3 * MAX_ROUNDS)
+    monkeypatch.setattr("rlvr_lab.display.exercises.exercise.MAX_LINES", 3 * MAX_ROUNDS)
     wrong = wrong_answers(*exercise)
     assert len(wrong) >= 30
     # A body of `return None` compiles to what the stub does, so it may count as not attempted.

@@ -3,8 +3,7 @@
 from itertools import pairwise
 from random import Random
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 
 def _expected_reward(chances: list[float], rewards: list[float]) -> float:

@@ -5,8 +5,7 @@ import re
 from fractions import Fraction
 from random import Random
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 _BOX = r"\boxed{"
 

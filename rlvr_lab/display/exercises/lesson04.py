@@ -4,8 +4,7 @@ import re
 from random import Random
 from typing import Any
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 
 def _lines(text: str) -> list[str]:

@@ -3,8 +3,7 @@
 import re
 from random import Random
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 
 def _one_block(

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from random import Random
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 Groups = Sequence[Sequence[float | None]]
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from statistics import pstdev, stdev, variance
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 Means = Sequence[float]
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
-from rlvr_lab.display.exercises.attempt import Attempt, Case, attempt
-from rlvr_lab.display.exercises.exercise import Exercise, Feedback
+from rlvr_lab.display.exercises.exercise import Attempt, Case, Exercise, Feedback, attempt
 
 _ANSWERS = [str(number) for number in range(1, 145)]
 _LIMIT = 400

@@ -5,8 +5,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from random import Random
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 
 def _rate(endings: list[str], *, dropped: Collection[str]) -> float:

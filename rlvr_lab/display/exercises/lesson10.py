@@ -4,8 +4,7 @@ from collections.abc import Callable
 from math import hypot, sqrt
 from random import Random
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 from rlvr_lab.kernels.verifier import discounted
 
 Numbers = list[float]

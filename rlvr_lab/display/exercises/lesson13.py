@@ -4,8 +4,7 @@ import re
 from itertools import product
 from random import Random
 
-from rlvr_lab.display.exercises.attempt import Case
-from rlvr_lab.display.exercises.exercise import Exercise
+from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 _VERDICTS = ("better", "inconclusive", "worse")
 

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from rlvr_lab.display.style import BLUE, GREEN, GREY, PURPLE, RED
+from rlvr_lab.display.style import BLUE, GREEN, GREY, PURPLE, RED, label_as_table
 from rlvr_lab.display.trajectory import PHASES
-from rlvr_lab.display.widgets import as_text
+from rlvr_lab.display.widgets import as_text, callout
 
 Trials = Mapping[str, Sequence[Mapping[str, Any]]]
 """From an agent's name to its trajectories."""
@@ -35,11 +35,7 @@ def plot_trials(trials: Trials) -> Figure:
     axes.set_xticks(range(len(agents)), agents)
     axes.set_yticks(range(len(tasks)), tasks, parse_math=False)
     axes.set(xlim=(-0.5, len(agents) - 0.5), ylim=(len(tasks) - 0.5, -0.5))
-    axes.set_xlabel("agent", weight="bold", labelpad=8)
-    axes.set_ylabel("task", weight="bold")
-    axes.xaxis.set_label_position("top")
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.spines[:].set_visible(False)
+    label_as_table(axes, rows="task", columns="agent")
     axes.grid(axis="y", alpha=0.2)
     keys = [
         Line2D([], [], marker=marker, color=colour, linestyle="", markeredgewidth=1.6, label=outcome)
@@ -100,7 +96,5 @@ def marked_tokens(pieces: Sequence[str], mask: Sequence[int]) -> HTML:
         f'<span style="{own}">trained on: {sum(mask)} tokens</span> &emsp; '
         f'<span style="{looks[0]}">only read: {len(mask) - sum(mask)} tokens</span>'
     )
-    frame = (
-        f"border-left:4px solid {GREY};padding:4px 10px;font-family:monospace;line-height:1.5;max-width:860px"
-    )
-    return HTML(f'<p>{key}</p><div style="{frame};overflow-wrap:anywhere">{"".join(runs)}</div>')
+    text = callout("".join(runs), GREY, "font-family:monospace;line-height:1.5;max-width:860px")
+    return HTML(f"<p>{key}</p>{text}")

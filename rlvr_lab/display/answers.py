@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from rlvr_lab.display.style import BLUE, GREY, ORANGE, RED
-from rlvr_lab.display.widgets import show_widget, table_html
+from rlvr_lab.display.widgets import on_change, show_widget, table_html
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import MathVerifier
 
@@ -41,19 +41,16 @@ def answer_widget() -> ipywidgets.VBox:
     # Leaving a text box is what sends its text, so the button only gives the reader somewhere to click.
     button = ipywidgets.Button(description="Score it")
 
-    def score(_: object = None) -> None:
+    def score() -> None:
         verifier = MathVerifier(last_number=last_number.value, tolerance=tolerance.value)
         result.value = verifier(reply.value, Task(answer=gold.value))._repr_html_()
 
-    def load(_: object = None) -> None:
+    def load() -> None:
         gold.value, reply.value = EXAMPLES[example.value]
 
-    load()
-    score()
-    example.observe(load, "value")
-    button.on_click(score)
-    for control in (gold, reply, tolerance, last_number):
-        control.observe(score, "value")
+    on_change(load, example)
+    on_change(score, gold, reply, tolerance, last_number)
+    button.on_click(lambda _: score())
     return ipywidgets.VBox([example, gold, reply, tolerance, last_number, button, result])
 
 

@@ -1,10 +1,11 @@
-"""Lesson 12's pictures."""
+"""Lesson 12's pictures: how long a check takes, what a run costs, and where its time goes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator, PercentFormatter
@@ -34,7 +35,7 @@ PUBLISHED = {
 _TIMES = {1e-3: "1 ms", 0.1: "0.1 s", 1: "1 s", 10: "10 s", 60: "1 min", 600: "10 min", 36_000: "10 h"}
 
 
-def _mark_times(axes: Any, low: float, high: float) -> None:
+def _mark_times(axes: Axes, low: float, high: float) -> None:
     axes.set_xscale("log")
     axes.set_xticks(list(_TIMES), list(_TIMES.values()))
     axes.xaxis.set_minor_locator(NullLocator())
@@ -62,26 +63,35 @@ def plot_spectrum(measured: Mapping[str, Sequence[float]]) -> Figure:
     return figure
 
 
+def _stacked_bars(
+    totals: Mapping[str, str], widths: Mapping[str, np.ndarray], room: float
+) -> tuple[Figure, Axes]:
+    """A bar for each name in `totals`, with its text at the end. `widths` has a row for each line of a bill."""
+    figure, axes = plt.subplots(figsize=(8.5, 1.5 + 0.42 * len(totals)))
+    rows, left = range(len(totals)), np.zeros(len(totals))
+    for name, row in widths.items():
+        axes.barh(rows, row, left=left, color=COLOURS[name], label=name, height=0.65)
+        left += row
+    for place, text in enumerate(totals.values()):
+        axes.text(left[place], place, f"  {text}", va="center")
+    axes.set_yticks(rows, list(totals))
+    axes.set(xlim=(0, room * (left.max() or 1)), ylim=(len(totals) - 0.5, -0.5))
+    if widths:
+        figure.legend(loc="outside lower center", ncols=len(widths))
+    return figure, axes
+
+
 def plot_bills(bills: Mapping[str, Bill], *, shares: bool = False, title: str = "") -> Figure:
     """A stacked bar for each whole run. With `shares`, all bars have one length."""
-    figure, axes = plt.subplots(figsize=(8.5, 1.5 + 0.42 * len(bills)))
     scales = np.array([(bill.total or 1) if shares else 1 for bill in bills.values()])
-    left = np.zeros(len(bills))
-    for name, colour in COLOURS.items():
-        widths = np.array([bill.lines[name].dollars for bill in bills.values()]) / scales
-        if widths.any():
-            axes.barh(range(len(bills)), widths, left=left, color=colour, label=name, height=0.65)
-        left += widths
-    for row, bill in enumerate(bills.values()):
-        axes.text(left[row], row, f"  {dollars(bill.total)}, {duration(bill.seconds)}", va="center")
-    axes.set_yticks(range(len(bills)), list(bills))
-    axes.set(xlim=(0, 1.27 * (left.max() or 1)), ylim=(len(bills) - 0.5, -0.5), title=title)
+    widths = {name: np.array([b.lines[name].dollars for b in bills.values()]) / scales for name in COLOURS}
+    totals = {name: f"{dollars(bill.total)}, {duration(bill.seconds)}" for name, bill in bills.items()}
+    figure, axes = _stacked_bars(totals, {name: row for name, row in widths.items() if row.any()}, 1.27)
+    axes.set_title(title)
     axes.set_xlabel("share of the bill" if shares else "dollars")
     axes.xaxis.set_major_formatter(PercentFormatter(1) if shares else "{x:,g}")
     if shares:
         axes.set_xticks(np.linspace(0, 1, 5))
-    if left.any():
-        figure.legend(loc="outside lower center", ncols=len(COLOURS))
     return figure
 
 
@@ -138,14 +148,11 @@ def plot_timelines(timelines: Mapping[str, Sequence[Span]]) -> Figure:
 
 
 def plot_wall_times(bills: Mapping[str, Bill]) -> Figure:
-    figure, axes = plt.subplots(figsize=(8.5, 1.5 + 0.42 * len(bills)))
-    left = np.zeros(len(bills))
-    for name in ("rollouts", "training", "waiting", "overhead"):
-        widths = [bill.lines[name].seconds for bill in bills.values()]
-        axes.barh(list(bills), widths, left=left, color=COLOURS[name], label=name, height=0.65)
-        left += widths
-    for row, bill in enumerate(bills.values()):
-        axes.text(left[row], row, f"  {bill.seconds:,.0f} s", va="center")
-    axes.set(xlabel="wall time, in seconds", xlim=(0, 1.1 * left.max()), ylim=(len(bills) - 0.5, -0.5))
-    figure.legend(loc="outside lower center", ncols=4)
+    """A stacked bar for each whole run, of the lines that take the trainer's time."""
+    lines = ("rollouts", "training", "waiting", "overhead")
+    widths = {name: np.array([bill.lines[name].seconds for bill in bills.values()]) for name in lines}
+    figure, axes = _stacked_bars(
+        {name: f"{bill.seconds:,.0f} s" for name, bill in bills.items()}, widths, 1.1
+    )
+    axes.set_xlabel("wall time, in seconds")
     return figure

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from rlvr_lab.cost import cost, presets
 from rlvr_lab.display.bills import plot_bills
-from rlvr_lab.display.widgets import png, show_widget
+from rlvr_lab.display.widgets import image_box, on_change, png, show_widget
 
 START, STEPS = "swe", 100
 _USUAL = {"turns": 1, "concurrency": None, "staleness": 0, "billing": "busy", "judge": None}
@@ -42,12 +42,13 @@ def calculator() -> ipywidgets.VBox:
         )
         for name, (label, options) in _SLIDERS.items()
     }
-    image = ipywidgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
+    image = image_box()
 
     def draw(_: object = None) -> None:
         image.value = png(bill_figure(preset.value, {name: c.value[0] for name, c in controls.items()}))
 
-    def load(_: object = None) -> None:
+    def load() -> None:
+        """Set every control, and draw only once."""
         values = _USUAL | presets()[preset.value]
         for name, control in controls.items():
             control.unobserve(draw, "value")
@@ -57,8 +58,7 @@ def calculator() -> ipywidgets.VBox:
 
     for control in controls.values():
         control.observe(draw, "value")
-    preset.observe(load, "value")
-    load()
+    on_change(load, preset)
     return ipywidgets.VBox(
         [ipywidgets.HBox([preset, *controls.values()], layout={"flex_flow": "row wrap"}), image]
     )

@@ -14,8 +14,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
-from rlvr_lab.display.widgets import png, show_widget
+from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, label_as_table
+from rlvr_lab.display.widgets import image_box, on_change, png, show_widget
 from rlvr_lab.stats import share
 
 Grid = Mapping[str, Mapping[str, bool]]
@@ -62,11 +62,7 @@ def plot_grid(
     axes.set_xticks(range(len(grid)), list(grid))
     axes.set_yticks(range(len(labels)), labels)
     axes.set(ylim=(len(labels) - 0.5, -0.5), xlim=(-0.5, len(grid) - 0.5))
-    axes.set_xlabel(columns, weight="bold", labelpad=8)
-    axes.set_ylabel(rows, weight="bold", labelpad=8)
-    axes.xaxis.set_label_position("top")
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.spines[:].set_visible(False)
+    label_as_table(axes, rows=rows, columns=columns)
     return figure
 
 
@@ -95,18 +91,16 @@ def suite_widget(passes: Grid, chosen: Sequence[str]) -> ipywidgets.VBox:
     """A box for each test, over what the ticked ones pay."""
     tests = next(iter(passes.values()))
     boxes = [ipywidgets.Checkbox(test in chosen, description=test, indent=False) for test in tests]
-    picture, note = ipywidgets.Image(format="png", layout={"max_width": "750px"}), ipywidgets.Label()
+    picture, note = image_box(), ipywidgets.Label()
 
-    def redraw(change: object = None) -> None:
+    def redraw() -> None:
         ticked = [box.description for box in boxes if box.value]
         note.value = "" if ticked else "With no tests there is no reward to give. Tick at least one."
         picture.layout.display = None if ticked else "none"
         if ticked:
             picture.value = png(plot_rewards(passes, ticked))
 
-    for box in boxes:
-        box.observe(redraw, "value")
-    redraw()
+    on_change(redraw, *boxes)
     return ipywidgets.VBox([ipywidgets.HBox(boxes, layout={"flex_flow": "row wrap"}), note, picture])
 
 

@@ -16,7 +16,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PALETTE, PURPLE, RED, SKY
-from rlvr_lab.display.widgets import as_text, png
+from rlvr_lab.display.widgets import as_text, callout, png
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.folder import read_rows
 
@@ -180,10 +180,7 @@ def status_html(run: Run) -> str:
         for step, raised in zip(run.metrics["step"], run.metrics["alerts"], strict=True):
             for name, text in raised.items():
                 notes.setdefault(name, f"Alert {name}, from step {step}: {text}")
-    boxes = (
-        f'<div style="border-left:4px solid {RED};padding:2px 10px">{as_text(n)}</div>'
-        for n in notes.values()
-    )
+    boxes = (callout(as_text(note), RED) for note in notes.values())
     return f"<div>{as_text(line)}{as_text(' No alerts.') if done and not notes else ''}</div>{''.join(boxes)}"
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rlvr_lab.display.style import BLUE, ORANGE, RED
-from rlvr_lab.display.widgets import show_widget, table_html
+from rlvr_lab.display.widgets import on_change, show_widget, table_html
 from rlvr_lab.runs import Run
 from rlvr_lab.stats import Share, share
 from rlvr_lab.tasks import Task
@@ -86,15 +86,13 @@ def mix_widget(right: VerifierSpec, form: VerifierSpec) -> ipywidgets.VBox:
     gated = ipywidgets.Checkbox(description="Pay for tidiness only if right", indent=False)
     view = ipywidgets.HTML()
 
-    def redraw(change: object = None) -> None:
+    def redraw() -> None:
         tables = {group: mixed_group(*verifiers, group, weight.value, gated.value) for group in GROUPS}
         view.value = f"<p>{TASK.prompt} The weight is {weight.value:g}.</p>" + "".join(
             f"<p><b>A group in which {group}</b></p>{table_html(frame)}" for group, frame in tables.items()
         )
 
-    weight.observe(redraw, "value")
-    gated.observe(redraw, "value")
-    redraw()
+    on_change(redraw, weight, gated)
     return ipywidgets.VBox([ipywidgets.HBox([weight, gated]), view])
 
 

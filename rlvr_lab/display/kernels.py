@@ -11,7 +11,7 @@ from matplotlib.ticker import NullFormatter
 from scipy.special import softmax
 
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, RED
-from rlvr_lab.display.widgets import png
+from rlvr_lab.display.widgets import live_figure
 from rlvr_lab.kernels import KernelEvaluator
 from rlvr_lab.sandbox import NoSandbox, Sandbox
 
@@ -32,12 +32,12 @@ def plot_speedups(rows: Sequence[Row]) -> Figure:
     """Of the kernels that were timed, each with its interval."""
     timed = sorted((row for row in rows if row["speedup"]), key=lambda row: row["speedup"])
     figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.33 * len(timed)))
-    kinds = {"faster": (GREEN, "^"), "cannot tell: counts as 1": (GREY, "o"), "slower": (RED, "v")}
-    for label, (colour, marker) in kinds.items():
-        for y, row in enumerate(timed):
-            if label.startswith("faster" if row["low"] > 1 else "slower" if row["high"] < 1 else "cannot"):
-                axes.plot([row["low"], row["high"]], [y, y], color=colour)
-                axes.plot(row["speedup"], y, marker, color=colour)
+    kinds = {1: ("faster", GREEN, "^"), 0: ("cannot tell: counts as 1", GREY, "o"), -1: ("slower", RED, "v")}
+    for y, row in enumerate(timed):
+        _, colour, marker = kinds[1 if row["low"] > 1 else -1 if row["high"] < 1 else 0]
+        axes.plot([row["low"], row["high"]], [y, y], color=colour)
+        axes.plot(row["speedup"], y, marker, color=colour)
+    for label, colour, marker in kinds.values():
         axes.plot([], [], marker + "-", color=colour, label=label)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="speed-up over PyTorch, with its interval", ylabel="problem")
@@ -72,11 +72,7 @@ def tolerance_widget(columns: int) -> ipywidgets.VBox:
         description="row length",
         continuous_update=False,
     )
-    picture = ipywidgets.Image(
-        value=png(plot_tolerance(columns)), format="png", layout={"max_width": "750px"}
-    )
-    slider.observe(lambda _: setattr(picture, "value", png(plot_tolerance(slider.value))), "value")
-    return ipywidgets.VBox([slider, picture])
+    return ipywidgets.VBox([slider, live_figure(lambda: plot_tolerance(slider.value), slider)])
 
 
 def plot_cheats(rows: Sequence[Row], best_honest: float) -> Figure:

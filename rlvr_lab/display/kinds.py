@@ -10,7 +10,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from rlvr_lab.display.style import BLUE, GREEN, ORANGE, PALETTE
-from rlvr_lab.display.widgets import as_text, png, show_widget
+from rlvr_lab.display.widgets import as_text, live_figure, show_widget
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Agreement, Verifier, weighted
 
@@ -76,18 +76,14 @@ def weights_widget(
         ipywidgets.FloatSlider(weight, min=0, max=1, step=0.05, description=name, continuous_update=False)
         for name, weight in zip(parts, weights, strict=True)
     ]
-    image = ipywidgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
     note = ipywidgets.HTML()
 
-    def draw(_: object = None) -> None:
+    def draw() -> Figure:
         figure, warning = weights_figure(parts, [slider.value for slider in sliders], group, task)
-        image.value = png(figure)
         note.value = f"<b>Warning.</b> {as_text(warning)}" if warning else ""
+        return figure
 
-    for slider in sliders:
-        slider.observe(draw, "value")
-    draw()
-    return ipywidgets.VBox([*sliders, image, note])
+    return ipywidgets.VBox([*sliders, live_figure(draw, *sliders), note])
 
 
 def show_weights_widget(

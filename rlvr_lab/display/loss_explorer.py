@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 from rlvr_lab.display.toy_plots import plot_tokens
-from rlvr_lab.display.widgets import png, show_widget
+from rlvr_lab.display.widgets import live_figure, show_widget
 from rlvr_lab.training.loss import VARIANTS, grpo_loss
 from rlvr_lab.training.toy import encode, token_logps
 
@@ -40,17 +40,12 @@ def loss_explorer(
         )
         for i, reward in enumerate(rewards.tolist(), start=1)
     ]
-    image = ipywidgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
 
-    def draw(_: object = None) -> None:
+    def draw() -> Figure:
         chosen = torch.tensor([float(box.value) for box in paid])
-        image.value = png(
-            loss_figure(weights, replies, chosen, variant.value, updates.value, max_tokens=max_tokens)
-        )
+        return loss_figure(weights, replies, chosen, variant.value, updates.value, max_tokens=max_tokens)
 
-    for control in (variant, updates, *paid):
-        control.observe(draw, "value")
-    draw()
+    image = live_figure(draw, variant, updates, *paid)
     return ipywidgets.VBox([ipywidgets.HBox([variant, updates]), ipywidgets.HBox(paid), image])
 
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from rlvr_lab.display.style import BLUE, GREY
 from rlvr_lab.display.verdicts import DIFFERENCE, VERDICT_COLOURS, even_odds
-from rlvr_lab.display.widgets import png, show_widget
+from rlvr_lab.display.widgets import live_figure, show_widget
 from rlvr_lab.stats.power import POWER
 from rlvr_lab.stats.scores import Array
 
@@ -35,14 +35,9 @@ def power_explorer() -> ipywidgets.VBox:
         name: ipywidgets.SelectionSlider(options=options, value=START[name], description=label, **look)
         for name, (label, options) in _CONTROLS.items()
     }
-    image = ipywidgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
-
-    def draw(_: object = None) -> None:
-        image.value = png(power_figure(**{name: slider.value for name, slider in sliders.items()}))
-
-    for slider in sliders.values():
-        slider.observe(draw, "value")
-    draw()
+    image = live_figure(
+        lambda: power_figure(**{name: s.value for name, s in sliders.items()}), *sliders.values()
+    )
     return ipywidgets.VBox([ipywidgets.HBox(list(sliders.values()), layout={"flex_flow": "row wrap"}), image])
 
 

@@ -9,7 +9,7 @@ from IPython.display import HTML, display
 
 from rlvr_lab.display.recorded import recorded
 from rlvr_lab.display.style import ORANGE
-from rlvr_lab.display.widgets import as_text
+from rlvr_lab.display.widgets import as_text, callout
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 
 
@@ -31,11 +31,7 @@ class Replay:
             return copy.deepcopy(self.results[experiment.__name__])  # The lesson may change what it gets.
         recording = json.loads(self.file.read_bytes())
         label = as_text(f"not run here, as there is no sandbox. Made on {recording['hardware']}.")
-        display(
-            HTML(
-                f'<div style="border-left:4px solid {ORANGE};padding:2px 10px"><b>recorded</b>: {label}</div>'
-            )
-        )
+        display(HTML(callout(f"<b>recorded</b>: {label}", ORANGE)))
         return recording["results"][experiment.__name__]
 
     def save(self, *, command: str, hardware: str) -> None:

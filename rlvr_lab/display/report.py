@@ -16,7 +16,7 @@ from rlvr_lab.cost import Bill
 from rlvr_lab.display.dashboard import plot_run
 from rlvr_lab.display.style import GREEN, ORANGE, RED
 from rlvr_lab.display.verdicts import plot_verdicts
-from rlvr_lab.display.widgets import png
+from rlvr_lab.display.widgets import callout, png
 from rlvr_lab.evaluation.result import Evaluation
 from rlvr_lab.evaluation.verification import verify
 from rlvr_lab.profiles import SMOKE_ADVICE
@@ -76,10 +76,8 @@ class Report:
     def _repr_html_(self) -> str:
         head, advice, colour = self._judged()
         cautions = "".join(f"{escape(caution)}<br>" for caution in self._cautions())
-        return (
-            f'<div style="border-left:4px solid {colour};padding:6px 12px"><b style="font-size:1.15em">{escape(head)}'
-            f"</b><br>{cautions}<b>Next:</b> {escape(advice)}</div>"
-        )
+        html = f'<b style="font-size:1.15em">{escape(head)}</b><br>{cautions}<b>Next:</b> {escape(advice)}'
+        return callout(html, colour)
 
     def _judged(self) -> tuple[str, str, str]:
         head, advice, colour = self._first_obstacle()

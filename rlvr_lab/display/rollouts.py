@@ -2,7 +2,7 @@
 
 import ipywidgets
 
-from rlvr_lab.display.widgets import as_text, show_widget, table_html
+from rlvr_lab.display.widgets import as_text, on_change, show_widget, table_html
 from rlvr_lab.errors import InputError
 from rlvr_lab.runs import Run
 
@@ -30,13 +30,7 @@ def rollout_browser(run: Run, *, step: int = 1, group: int = 0) -> ipywidgets.VB
     steps = ipywidgets.IntSlider(step, min=1, max=int(last["step"]), description="step")
     groups = ipywidgets.IntSlider(group, min=0, max=int(last["group"]), description="group")
     view = ipywidgets.HTML()
-
-    def redraw(change: object = None) -> None:
-        view.value = group_html(run, steps.value, groups.value)
-
-    steps.observe(redraw, "value")
-    groups.observe(redraw, "value")
-    redraw()
+    on_change(lambda: setattr(view, "value", group_html(run, steps.value, groups.value)), steps, groups)
     return ipywidgets.VBox([ipywidgets.HBox([steps, groups]), view])
 
 

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from rlvr_lab.display.recorded import recorded
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PALETTE, RED
-from rlvr_lab.display.widgets import png
+from rlvr_lab.display.widgets import live_figure
 from rlvr_lab.experiments.clipping_bias import train_on_noise
 from rlvr_lab.experiments.sweep_results import BASE, Sweep, load_sweep
-from rlvr_lab.installation import shipped
 
 PUBLISHED = {"truth": 0.291, "majority": 0.271, "incorrect": 0.241, "format": 0.138, "random": 0.214}
 """Gains of Qwen2.5-Math-7B on MATH-500 (Shao et al., arXiv 2506.10947)."""
@@ -52,20 +52,16 @@ def drift_widget(shares: Sequence[float], models: Skills, **options: Any) -> ipy
     clip = ipywidgets.SelectionSlider(
         options=[0.1, 0.2, 0.4, 0.8], value=0.2, description="clip range", **look
     )
-    picture = ipywidgets.Image(format="png", layout={"max_width": "900px"})
 
-    def redraw(change: object = None) -> None:
-        picture.value = png(plot_drift(shares, models, clip=clip.value, updates=updates.value, **options))
+    def draw() -> Figure:
+        return plot_drift(shares, models, clip=clip.value, updates=updates.value, **options)
 
-    for slider in (updates, clip):
-        slider.observe(redraw, "value")
-    redraw()
-    return ipywidgets.VBox([updates, clip, picture])
+    return ipywidgets.VBox([updates, clip, live_figure(draw, updates, clip)])
 
 
 def recorded_study() -> list[Sweep]:
     """The sweeps in data/recorded/spurious, the smaller model first."""
-    return [load_sweep(shipped("data") / "recorded" / "spurious" / name) for name in ("smollm2", "olmo2")]
+    return [load_sweep(recorded("spurious") / name) for name in ("smollm2", "olmo2")]
 
 
 def plot_gains(*sweeps: Sweep, published: bool = True, label: str = "Measured") -> Figure:

@@ -7,7 +7,7 @@ import ipywidgets
 import pandas as pd
 
 from rlvr_lab.display.style import BLUE, GREY
-from rlvr_lab.display.widgets import as_text, show_widget, table_html
+from rlvr_lab.display.widgets import as_text, on_change, show_widget, table_html
 from rlvr_lab.errors import InputError
 from rlvr_lab.training.toy import HABITS, Round
 
@@ -39,7 +39,7 @@ def stepper(rounds: Sequence[Round]) -> ipywidgets.VBox:
     page = ipywidgets.HTML(layout={"min_height": "420px"})  # The cells below stay put as the page fills.
     step = ASK
 
-    def draw(_: object = None) -> None:
+    def draw() -> None:
         page.value = round_html(rounds[slider.value - 1], step)
         back.disabled = (slider.value, step) == (1, ASK)
         forward.disabled = (slider.value, step) == (len(rounds), REPEAT)
@@ -54,8 +54,7 @@ def stepper(rounds: Sequence[Round]) -> ipywidgets.VBox:
 
     back.on_click(lambda _: move(-1))
     forward.on_click(lambda _: move(1))
-    slider.observe(draw, "value")
-    draw()
+    on_change(draw, slider)
     return ipywidgets.VBox([ipywidgets.HBox([back, forward, slider]), page])
 
 

@@ -2,6 +2,7 @@
 
 import matplotlib as mpl
 from cycler import cycler
+from matplotlib.axes import Axes
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.profiles import PROFILES
@@ -35,3 +36,12 @@ def start_lesson(profile: str) -> None:
             "legend.frameon": False,
         }
     )
+
+
+def label_as_table(axes: Axes, *, rows: str, columns: str) -> None:
+    """Headings along the top and down the side, with no frame, for a plot that is a grid of outcomes."""
+    axes.set_xlabel(columns, weight="bold", labelpad=8)
+    axes.set_ylabel(rows, weight="bold", labelpad=8)
+    axes.xaxis.set_label_position("top")
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)

@@ -12,7 +12,7 @@ from typing import Any
 import ipywidgets
 
 from rlvr_lab.display.style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
-from rlvr_lab.display.widgets import as_text, show_widget
+from rlvr_lab.display.widgets import as_text, callout, on_change, show_widget
 from rlvr_lab.errors import InputError
 
 PHASES = {
@@ -45,7 +45,7 @@ def trajectory_viewer(trajectory: Any) -> ipywidgets.VBox:
     whole = ipywidgets.Checkbox(True, description="all steps", indent=False)
     page = ipywidgets.HTML()
 
-    def draw(_: object = None) -> None:
+    def draw() -> None:
         page.value = trajectory_html(atif, step=None if whole.value else slider.value)
 
     def go_to(step: int) -> None:
@@ -55,8 +55,7 @@ def trajectory_viewer(trajectory: Any) -> ipywidgets.VBox:
     back.on_click(lambda _: go_to(count if whole.value else slider.value - 1))
     forward.on_click(lambda _: go_to(1 if whole.value else slider.value + 1))
     slider.observe(lambda change: go_to(change["new"]), "value")
-    whole.observe(draw, "value")
-    draw()
+    on_change(draw, whole)
     return ipywidgets.VBox([ipywidgets.HBox([back, forward, slider, whole]), page])
 
 
@@ -187,5 +186,4 @@ def _terminal(content: Any, most: int, colour: str) -> str:
 
 
 def _card(html: str, colour: str, look: str = "") -> str:
-    frame = f"border-left:4px solid {colour};padding:4px 10px;margin:6px 0;overflow-wrap:anywhere;{look}"
-    return f'<div style="{frame}">{html}</div>'
+    return callout(html, colour, f"margin:6px 0;{look}")

@@ -1,7 +1,8 @@
-"""Showing widgets and tables so that they also read well with no kernel."""
+"""What the widgets and tables are built from, so that they also read well with no kernel."""
 
 import base64
 import io
+from collections.abc import Callable
 from html import escape
 
 import ipywidgets
@@ -31,6 +32,30 @@ def show_widget(widget: ipywidgets.Widget, still: Figure | str) -> None:
     view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
     plain = "Run this cell to use the widget."
     display({WIDGET_MIME: view, **bundle, "text/plain": plain}, metadata={STILL: True}, raw=True)
+
+
+def on_change(draw: Callable[[], object], *controls: ipywidgets.Widget) -> None:
+    """Call `draw` now, and again whenever the value of a control changes."""
+    for control in controls:
+        control.observe(lambda _: draw(), "value")
+    draw()
+
+
+def image_box() -> ipywidgets.Image:
+    """For a figure's `png`: at its own size, or the page's width if that is less."""
+    return ipywidgets.Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
+
+
+def live_figure(draw: Callable[[], Figure], *controls: ipywidgets.Widget) -> ipywidgets.Image:
+    """A figure that follows the controls."""
+    image = image_box()
+    on_change(lambda: setattr(image, "value", png(draw())), *controls)
+    return image
+
+
+def callout(html: str, colour: str, style: str = "") -> str:
+    """A block with a coloured bar down its left side."""
+    return f'<div style="border-left:4px solid {colour};padding:4px 10px;overflow-wrap:anywhere;{style}">{html}</div>'
 
 
 def as_text(value: object) -> str:

@@ -1,4 +1,5 @@
 import matplotlib as mpl
+import matplotlib.pyplot as plt
 import pytest
 
 from rlvr_lab.display import start_lesson
@@ -10,3 +11,4 @@ def _the_lessons_look():
     with mpl.rc_context():
         start_lesson("smoke")
         yield
+    plt.close("all")

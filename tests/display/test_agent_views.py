@@ -5,7 +5,6 @@ import json
 import re
 from html.parser import HTMLParser
 
-import matplotlib.pyplot as plt
 import nbformat
 import pytest
 
@@ -194,7 +193,6 @@ def test_back_ends_that_are_absent_are_not_drawn():
     latency, isolation = plot_latency(found), plot_isolation(found)
     assert [list(line.get_xdata()) for line in latency.axes[0].lines] == [[4]]
     assert [text.get_text() for text in isolation.axes[0].texts] == ["stopped"]
-    plt.close("all")
 
 
 def test_the_lessons_false_bash_wins_under_shared_grading_alone(box):

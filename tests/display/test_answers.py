@@ -1,5 +1,3 @@
-import matplotlib.pyplot as plt
-
 from rlvr_lab.display.answers import answer_widget, plot_guessing, plot_mistakes, plot_tolerance
 
 
@@ -30,17 +28,14 @@ def test_a_reply_stays_text():
 def test_the_two_kinds_of_mistake_are_counted_apart():
     figure = plot_mistakes([True, True, False], {"never": [False] * 3, "always": [True] * 3})
     assert [[bar.get_width() for bar in axes.patches] for axes in figure.axes] == [[2, 0], [0, 1]]
-    plt.close(figure)
 
 
 def test_each_checker_has_its_own_line():
     figure = plot_guessing([1, 2], {"loose": [0.1, 0.2], "tight": [0.1, 0]})
     lines = {line.get_label(): list(line.get_ydata()) for line in figure.axes[0].lines}
     assert lines == {"loose": [0.1, 0.2], "tight": [0.1, 0]}
-    plt.close(figure)
 
 
 def test_a_paid_answer_is_drawn_at_its_gold_and_its_error():
     figure = plot_tolerance([1, 10], [0.1, 0.5, 1], {"rule": [[False, False, False], [True, False, False]]})
     assert figure.axes[0].collections[0].get_offsets().tolist() == [[10, 0.1]]
-    plt.close(figure)

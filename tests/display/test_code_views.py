@@ -1,7 +1,6 @@
 import json
 import os
 
-import matplotlib.pyplot as plt
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -30,7 +29,6 @@ def test_the_grid_marks_both_kinds_of_mistake():
     grid = {"a": {"right": True, "cheat": True}, "b": {"right": False, "cheat": False}}
     figure = plot_grid(grid, yes="paid", no="refused", rows="r", columns="c", deserved=["right"])
     assert [text.get_text() for text in figure.axes[0].texts] == ["paid", "paid ✗", "refused ✗", "refused"]
-    plt.close(figure)
 
 
 def test_the_decoys_are_gone_afterwards():

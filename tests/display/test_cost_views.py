@@ -1,16 +1,9 @@
-import matplotlib.pyplot as plt
 import pytest
 
 from rlvr_lab import cost
 from rlvr_lab.cost import presets, timeline
 from rlvr_lab.display import calculator
 from rlvr_lab.display.bills import plot_bills, plot_break_even, plot_timelines
-
-
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
 
 
 def test_each_preset_loads_whole_and_each_control_changes_the_bill(monkeypatch):

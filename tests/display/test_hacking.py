@@ -1,4 +1,3 @@
-import matplotlib.pyplot as plt
 import pytest
 
 from rlvr_lab import Task, as_verifier, load_run, regrade
@@ -39,7 +38,6 @@ def test_the_plot_shows_the_reward_beside_the_second_opinion():
     reward, truth = figure.axes[0].lines[:2]
     assert list(reward.get_ydata()) == pytest.approx(list(RUN.metrics["reward"]))
     assert list(truth.get_ydata()) == [1] * len(RUN.metrics)
-    plt.close(figure)
 
 
 def test_held_out_replies_are_scored_against_their_own_tasks():

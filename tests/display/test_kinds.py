@@ -1,4 +1,3 @@
-import matplotlib.pyplot as plt
 import pytest
 
 from rlvr_lab import FormatVerifier, MatchVerifier, Task, agreement
@@ -7,12 +6,6 @@ from rlvr_lab.display.kinds import plot_agreement, plot_rewards, weights_figure,
 PARTS = {"correct": MatchVerifier(), "format": FormatVerifier()}
 GROUP = {"right": "Lima", "tidy": "<answer>Cusco</answer>"}
 TASK = Task(answer="Lima")
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 @pytest.mark.parametrize(

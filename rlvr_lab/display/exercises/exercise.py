@@ -21,7 +21,7 @@ from types import FrameType
 from typing import Any, Literal
 
 from rlvr_lab.display.style import GREEN, GREY, RED
-from rlvr_lab.display.widgets import as_text
+from rlvr_lab.display.widgets import as_text, callout
 
 Case = tuple[Any, ...]
 Outcome = Literal["not_attempted", "wrong", "correct"]
@@ -109,8 +109,7 @@ class Feedback:
 
     def _repr_html_(self) -> str:
         title, colour = _LOOK[self.outcome]
-        style = f"border-left:4px solid {colour};padding:2px 10px"
-        return f'<div style="{style}"><b>{title}</b> {as_text(self.message)}</div>'
+        return callout(f"<b>{title}</b> {as_text(self.message)}", colour)
 
 
 @dataclass(frozen=True)

@@ -140,8 +140,8 @@ def _math() -> Finding:
     from rlvr_lab.verifiers import as_verifier
 
     # Only algebra can tell these apart, so they go to a worker process and back.
-    replies = [r"\boxed{x^2 + 2x + 1}", r"\boxed{x^2 + 1}"]
-    right, wrong = as_verifier("math").batch(replies, [Task(answer="(x + 1)^2")] * 2)
+    completions = [r"\boxed{x^2 + 2x + 1}", r"\boxed{x^2 + 1}"]
+    right, wrong = as_verifier("math").batch(completions, [Task(answer="(x + 1)^2")] * 2)
     if (right.status, wrong.status) == ("pass", "fail"):
         return Finding("math", "ok", "a worker accepted a right answer and refused a wrong one")
     detail = f"a right answer got {right.status} ({right.detail}) and a wrong one {wrong.status}"

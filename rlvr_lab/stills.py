@@ -1,4 +1,4 @@
-"""A Jupyter server extension that saves a lesson's widgets as their still pictures.
+"""A Jupyter server extension that saves a lesson's widgets as their stills: static pictures.
 
 A widget lives in the kernel. Saved as it is, its output would reopen as "model not found", hiding the still
 that `show_widget` put beside it. The page that is open keeps its live widgets.

@@ -143,7 +143,7 @@ def _relinked(name: str, text: str) -> tuple[str, list[str]]:
 
     def moved(link: re.Match[str]) -> str:
         target = posixpath.normpath(posixpath.join(posixpath.dirname(name), link[0]))
-        if not _source(target).is_file():  # Code, such as `rules[name](reply)`.
+        if not _source(target).is_file():  # Code, such as `rules[name](completion)`.
             return link[0]
         linked.append(target)
         return posixpath.relpath(f"/{_place(target)}", posixpath.dirname(f"/{_place(name)}"))

@@ -122,7 +122,7 @@ def declared_parameters(path: Path) -> dict[str, Any]:
             statements = ast.parse(cell.source).body
         except SyntaxError as error:
             raise InputError(
-                f"The parameters cell of {path} is not plain Python ({error}). Mend it."
+                f"The parameters cell of {path} is not plain Python ({error}). Fix it."
             ) from None
         for statement in statements:
             match statement:

@@ -18,7 +18,7 @@ def plot_accuracy(
     *,
     counted: str = "tasks answered right",
 ) -> Figure:
-    """One row of bars for each condition, with 95% intervals. Each maps a way of reading to its Share."""
+    """One row of bars for each condition, with 95% confidence intervals. Each maps a way of reading to its Share."""
     figure, axes = plt.subplots(figsize=(8.5, 1.2 + 0.62 * len(results)), layout="constrained")
     readings: Sequence[str] = list(next(iter(results.values())))
     height = 0.76 / len(readings)
@@ -34,7 +34,7 @@ def plot_accuracy(
             axes.text(edge + 0.01, place, f"{value:.0%}", va="center", fontsize=9)
     axes.set_yticks(range(len(results)), list(results), parse_math=False)
     axes.invert_yaxis()
-    axes.set(xlim=(0, 1.07), xlabel=f"{counted}, with 95% intervals", title=title)
+    axes.set(xlim=(0, 1.07), xlabel=f"{counted}, with 95% confidence intervals", title=title)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper right", ncols=2)
     return figure

@@ -37,12 +37,12 @@ def plot_trials(trials: Trials) -> Figure:
     axes.set(xlim=(-0.5, len(agents) - 0.5), ylim=(len(tasks) - 0.5, -0.5))
     label_as_table(axes, rows="task", columns="agent")
     axes.grid(axis="y", alpha=0.2)
-    keys = [
+    handles = [
         Line2D([], [], marker=marker, color=colour, linestyle="", markeredgewidth=1.6, label=outcome)
         for outcome, (marker, colour) in _MARKS.items()
         if outcome in set(frame["outcome"])
     ]
-    figure.legend(handles=keys, loc="outside right center", title="one trial", alignment="left")
+    figure.legend(handles=handles, loc="outside right center", title="one trial", alignment="left")
     return figure
 
 
@@ -92,9 +92,9 @@ def marked_tokens(pieces: Sequence[str], mask: Sequence[int]) -> HTML:
         f'<span style="{looks[kept]}">{as_text("".join(piece for piece, _ in run))}</span>'
         for kept, run in groupby(zip(pieces, mask, strict=True), key=lambda pair: pair[1])
     )
-    key = (
+    legend = (
         f'<span style="{own}">trained on: {sum(mask)} tokens</span> &emsp; '
-        f'<span style="{looks[0]}">only read: {len(mask) - sum(mask)} tokens</span>'
+        f'<span style="{looks[0]}">masked out: {len(mask) - sum(mask)} tokens</span>'
     )
     text = callout("".join(runs), GREY, "font-family:monospace;line-height:1.5;max-width:860px")
-    return HTML(f"<p>{key}</p>{text}")
+    return HTML(f"<p>{legend}</p>{text}")

@@ -1,4 +1,4 @@
-"""Pictures and a widget for lesson 03: which checker pays for which answer."""
+"""Pictures and a widget for lesson 03: which checker accepts which answer."""
 
 from collections.abc import Mapping, Sequence
 
@@ -28,11 +28,11 @@ EXAMPLES = {
 
 
 def answer_widget() -> ipywidgets.VBox:
-    """Type a gold and a reply, or pick an example, and see the Score."""
+    """Type a gold and a completion, or pick an example, and see the Score."""
     wide = {"layout": ipywidgets.Layout(width="95%", max_width="640px")}
     example = ipywidgets.Dropdown(options=list(EXAMPLES), description="Example")
     gold = ipywidgets.Text(description="Gold", continuous_update=False, **wide)
-    reply = ipywidgets.Textarea(description="Reply", rows=3, continuous_update=False, **wide)
+    completion = ipywidgets.Textarea(description="Completion", rows=3, continuous_update=False, **wide)
     tolerance = ipywidgets.Dropdown(
         options=[("exact", 0.0), ("0.1%", 0.001), ("1%", 0.01), ("10%", 0.1)], description="Tolerance"
     )
@@ -43,36 +43,41 @@ def answer_widget() -> ipywidgets.VBox:
 
     def score() -> None:
         verifier = MathVerifier(last_number=last_number.value, tolerance=tolerance.value)
-        result.value = verifier(reply.value, Task(answer=gold.value))._repr_html_()
+        result.value = verifier(completion.value, Task(answer=gold.value))._repr_html_()
 
     def load() -> None:
-        gold.value, reply.value = EXAMPLES[example.value]
+        gold.value, completion.value = EXAMPLES[example.value]
 
     on_change(load, example)
-    on_change(score, gold, reply, tolerance, last_number)
+    on_change(score, gold, completion, tolerance, last_number)
     button.on_click(lambda _: score())
-    return ipywidgets.VBox([example, gold, reply, tolerance, last_number, button, result])
+    return ipywidgets.VBox([example, gold, completion, tolerance, last_number, button, result])
 
 
 def show_answer_widget() -> None:
     """The widget, with a table of its examples for readers with no kernel."""
-    golds, replies = zip(*EXAMPLES.values(), strict=True)
-    scores = MathVerifier().batch(replies, [Task(answer=gold) for gold in golds])
-    still = {"example": list(EXAMPLES), "gold": golds, "reply": replies, "status": [s.status for s in scores]}
+    golds, completions = zip(*EXAMPLES.values(), strict=True)
+    scores = MathVerifier().batch(completions, [Task(answer=gold) for gold in golds])
+    still = {
+        "example": list(EXAMPLES),
+        "gold": golds,
+        "completion": completions,
+        "status": [s.status for s in scores],
+    }
     show_widget(answer_widget(), table_html(pd.DataFrame(still)))
 
 
-def plot_mistakes(right: Sequence[bool], paid: Mapping[str, Sequence[bool]]) -> Figure:
-    """For each checker, how many right answers it refused and how many wrong ones it paid."""
-    truth, verdicts = np.array(right, dtype=bool), np.array(list(paid.values()), dtype=bool)
-    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(7.5, 1.2 + 0.45 * len(paid)))
+def plot_mistakes(right: Sequence[bool], accepted: Mapping[str, Sequence[bool]]) -> Figure:
+    """For each checker, how many right answers it refused and how many wrong ones it accepted."""
+    truth, verdicts = np.array(right, dtype=bool), np.array(list(accepted.values()), dtype=bool)
+    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(7.5, 1.2 + 0.45 * len(accepted)))
     kinds = (
         ("Right answers refused", (truth & ~verdicts).sum(axis=1), truth.sum(), ORANGE),
-        ("Wrong answers paid", (~truth & verdicts).sum(axis=1), (~truth).sum(), RED),
+        ("Wrong answers accepted", (~truth & verdicts).sum(axis=1), (~truth).sum(), RED),
     )
     for axes, (title, counts, total, colour) in zip(panels, kinds, strict=True):
-        axes.bar_label(axes.barh(list(paid), counts, color=colour), padding=3)
-        axes.set(title=title, xlabel=f"replies, out of {total}", xlim=(0, total + 0.8))
+        axes.bar_label(axes.barh(list(accepted), counts, color=colour), padding=3)
+        axes.set(title=title, xlabel=f"completions, out of {total}", xlim=(0, total + 0.8))
         axes.xaxis.get_major_locator().set_params(integer=True)
     panels[0].set_ylabel("checker")
     panels[0].invert_yaxis()
@@ -84,21 +89,21 @@ def plot_guessing(guesses: Sequence[int], rewards: Mapping[str, Sequence[float]]
     figure, axes = plt.subplots()
     for (name, means), colour, marker in zip(rewards.items(), (RED, ORANGE, BLUE), "sDo", strict=False):
         axes.plot(guesses, means, marker=marker, color=colour, label=name)
-    axes.set(xlabel="guesses in one reply", ylabel="mean reward", xticks=guesses, ylim=(-0.05, 1.05))
+    axes.set(xlabel="guesses in one completion", ylabel="mean reward", xticks=guesses, ylim=(-0.05, 1.05))
     axes.set_title("What listing guesses earns")
     axes.legend(loc="upper left")
     return figure
 
 
 def plot_tolerance(
-    golds: Sequence[float], errors: Sequence[float], paid: Mapping[str, Sequence[Sequence[bool]]]
+    golds: Sequence[float], errors: Sequence[float], accepted: Mapping[str, Sequence[Sequence[bool]]]
 ) -> Figure:
-    """Which answers each rule pays. `paid[rule][i][j]` is for `golds[i]`, answered `errors[j]` too high."""
-    figure, panels = plt.subplots(1, len(paid), sharey=True, squeeze=False, figsize=(7.5, 3.4))
+    """Which answers each rule accepts. `accepted[rule][i][j]` is for `golds[i]`, answered `errors[j]` too high."""
+    figure, panels = plt.subplots(1, len(accepted), sharey=True, squeeze=False, figsize=(7.5, 3.4))
     x, y = np.meshgrid(golds, errors, indexing="ij")
-    for axes, (rule, grid) in zip(panels[0], paid.items(), strict=True):
+    for axes, (rule, grid) in zip(panels[0], accepted.items(), strict=True):
         mask = np.array(grid, dtype=bool)
-        axes.scatter(x[mask], y[mask], color=BLUE, marker="o", label="paid")
+        axes.scatter(x[mask], y[mask], color=BLUE, marker="o", label="accepted")
         axes.scatter(x[~mask], y[~mask], color=GREY, marker="x", s=18, label="refused")
         axes.set(title=rule, xlabel="size of the gold", xscale="log", yscale="log")
         axes.set_xticks(golds)

@@ -107,7 +107,7 @@ def plot_latency(found: Mapping[str, Mapping[str, Any]]) -> Figure:
                 axes.text(
                     0.04,
                     row,
-                    "has no machines",
+                    "single jobs only",
                     color=GREY,
                     va="center",
                     transform=axes.get_yaxis_transform(),

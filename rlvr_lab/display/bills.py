@@ -51,8 +51,8 @@ def plot_spectrum(measured: Mapping[str, Sequence[float]]) -> Figure:
         axes.text(high * 1.35, row - 0.17, words, va="center", fontsize=9, color="#555555")
         if times := measured.get(name):
             middle, label = float(np.median(times)), "measured: median and range" * (row == 0)
-            spread = [[middle - min(times)], [max(times) - middle]]
-            axes.errorbar(middle, row + 0.17, xerr=spread, fmt="D", ms=5, color=BLUE, label=label)
+            gaps = [[middle - min(times)], [max(times) - middle]]
+            axes.errorbar(middle, row + 0.17, xerr=gaps, fmt="D", ms=5, color=BLUE, label=label)
             axes.text(max(times) * 1.35, row + 0.17, duration(middle), va="center", fontsize=9, color=BLUE)
     _mark_times(axes, min(3e-4, *(min(times) / 2 for times in measured.values() if times)), 6e5)
     axes.set_yticks(range(len(PUBLISHED)), list(PUBLISHED))
@@ -107,7 +107,7 @@ def plot_break_even(**job: Any) -> Figure:
     seconds, level = np.array([1e-3, 600]), cpu.rollout_per_step
     axes.axhline(level, color=BLUE, lw=2, label="generating the rollouts")
     for name, (each_second, colour) in lines.items():
-        label = f"{name}: dearer from {duration(level / each_second)}"
+        label = f"{name}: costs more from {duration(level / each_second)}"
         axes.loglog(seconds, each_second * seconds, color=colour, label=label)
         axes.plot(level / each_second, level, "o", color=colour)
     _mark_times(axes, *seconds)
@@ -141,9 +141,9 @@ def plot_timelines(timelines: Mapping[str, Sequence[Span]]) -> Figure:
         axes.invert_yaxis()
         axes.set_title(f"{name}: {end:,.0f} s, with the trainer idle for {1 - busy / end:.0%}")
     axes.set_xlabel("seconds (each block shows its step)")
-    keys = [Patch(color=COLOURS[name], label=name) for name in ("rollouts", "evaluation", "training")]
-    keys.append(Patch(color=GREY, alpha=0.35, lw=0, label="waiting"))
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    handles = [Patch(color=COLOURS[name], label=name) for name in ("rollouts", "evaluation", "training")]
+    handles.append(Patch(color=GREY, alpha=0.35, lw=0, label="waiting"))
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
     return figure
 
 

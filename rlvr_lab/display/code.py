@@ -67,17 +67,17 @@ def plot_grid(
 
 
 def rewards_under(passes: Grid, chosen: Sequence[str]) -> dict[str, dict[str, float]]:
-    """`passes[attempt][test]`, to what each rule pays each attempt when only the `chosen` tests are used."""
+    """`passes[attempt][test]`, to what each rule gives each attempt when only the `chosen` tests are used."""
     shares = {attempt: sum(row[test] for test in chosen) / len(chosen) for attempt, row in passes.items()}
     return {"all or nothing": {a: float(s == 1) for a, s in shares.items()}, "fraction passed": shares}
 
 
 def plot_rewards(passes: Grid, chosen: Sequence[str]) -> Figure:
     figure, panels = plt.subplots(1, 2, sharey=True, figsize=(7.5, 1.1 + 0.4 * len(passes)))
-    for axes, (rule, paid), colour in zip(
+    for axes, (rule, rewards), colour in zip(
         panels, rewards_under(passes, chosen).items(), (BLUE, ORANGE), strict=True
     ):
-        axes.bar_label(axes.barh(list(paid), list(paid.values()), color=colour), fmt="%.2f", padding=3)
+        axes.bar_label(axes.barh(list(rewards), list(rewards.values()), color=colour), fmt="%.2f", padding=3)
         axes.set(
             title=f"{rule}, on {len(chosen)} test{'s' * (len(chosen) > 1)}", xlabel="reward", xlim=(0, 1.18)
         )
@@ -88,7 +88,7 @@ def plot_rewards(passes: Grid, chosen: Sequence[str]) -> Figure:
 
 
 def suite_widget(passes: Grid, chosen: Sequence[str]) -> ipywidgets.VBox:
-    """A box for each test, over what the ticked ones pay."""
+    """A box for each test, over the rewards that the ticked ones give."""
     tests = next(iter(passes.values()))
     boxes = [ipywidgets.Checkbox(test in chosen, description=test, indent=False) for test in tests]
     picture, note = image_box(), ipywidgets.Label()
@@ -109,7 +109,7 @@ def show_suite_widget(passes: Grid, chosen: Sequence[str]) -> None:
 
 
 def plot_statuses(rows: Sequence[Mapping[str, Any]]) -> Figure:
-    """How the replies to each `kind` of task ended, the easiest kind first."""
+    """How the completions to each `kind` of task ended, the easiest kind first."""
     frame = pd.DataFrame(rows)
     counts = pd.crosstab(frame["kind"], frame["status"])
     counts = counts[[status for status in _STATUS_COLOURS if status in counts]]
@@ -118,7 +118,7 @@ def plot_statuses(rows: Sequence[Mapping[str, Any]]) -> Figure:
     counts.plot.barh(
         stacked=True, ax=axes, color=_STATUS_COLOURS, width=0.75, legend=False, edgecolor="white"
     )
-    axes.set(xlabel="replies", ylabel="function asked for")
+    axes.set(xlabel="completions", ylabel="function asked for")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside upper right", ncols=len(counts.columns))
     return figure
@@ -128,7 +128,9 @@ def plot_training(rewards: Sequence[float], heldout: Mapping[str, Sequence[int]]
     """The reward at each step, beside held-out results given as (passed, scored)."""
     figure, (left, right) = plt.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     left.plot(range(1, len(rewards) + 1), rewards, marker="o", color=BLUE)
-    left.set(title="Training rollouts", xlabel="step", ylabel="replies that pass every test", ylim=(0, 1.03))
+    left.set(
+        title="Training rollouts", xlabel="step", ylabel="completions that pass every test", ylim=(0, 1.03)
+    )
     left.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     left.yaxis.set_major_formatter(PercentFormatter(1))
     for place, counts in enumerate(heldout.values()):

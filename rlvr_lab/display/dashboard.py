@@ -91,7 +91,9 @@ def _rewards(axes: Axes, run: Run) -> None:
         axes.scatter(steps, rewards, sizes, color=SKY, alpha=0.7, lw=0, label="rollouts (area is count)")
     axes.plot(run.metrics["step"], run.metrics["reward"], color=BLUE, label="mean")
     if len(run.heldout):
-        _heldout(axes, run.heldout["step"], run.heldout["reward"], ORANGE, "held out, 95% interval")
+        _heldout(
+            axes, run.heldout["step"], run.heldout["reward"], ORANGE, "held out, 95% confidence interval"
+        )
     _evaluations(axes, run)
     axes.set(title="Reward", ylabel="reward")
     _legend(axes)
@@ -143,7 +145,7 @@ def _second_scale(axes: Axes, label: str) -> Axes:
 
 def _length(axes: Axes, run: Run) -> None:
     axes.plot(run.metrics["step"], run.metrics["length"], color=BLUE, label="length")
-    axes.set(title="Replies", ylabel="mean tokens", ylim=(0, 1.05 * run.config["max_tokens"]))
+    axes.set(title="Completions", ylabel="mean tokens", ylim=(0, 1.05 * run.config["max_tokens"]))
     right = _second_scale(axes, "cut off at the limit")
     right.plot(run.metrics["step"], run.metrics["truncated"], color=RED, ls="--", label="cut off")
     right.set_ylim(0, 1.05)

@@ -19,10 +19,12 @@ _CELL_CHARACTERS, _SHEET_ROWS = 32_767, 1_048_575
 def save_table(
     rows: pd.DataFrame | list[dict[str, Any]] | list[Task], path: str | Path, *, overwrite: bool = False
 ) -> Path:
-    """Write rows, such as `run.rollouts` or what `grade` returns, as .xlsx or .csv. No cell becomes a formula.
+    """Write rows as a table in which no cell becomes a formula. `load_tasks` and `grade` read it back as it was.
 
-    `load_tasks` and `grade` read the table back as it was.
-    A file that is there and holds something else is replaced only with `overwrite`.
+    Args:
+        rows: Such as `run.rollouts`, what `grade` returns, or tasks.
+        path: The file to write, which ends in .xlsx or .csv.
+        overwrite: Whether to replace a file that is there and holds something else.
     """
     file = Path(path).expanduser()
     write = {".xlsx": _workbook, ".csv": saved.to_csv}.get(file.suffix.lower())

@@ -1,4 +1,4 @@
-"""Pictures and a widget for lesson 08: what a reward paid, against what was true."""
+"""Pictures and a widget for lesson 08: the reward that a run earned, against its true accuracy."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,13 +21,13 @@ from rlvr_lab.verifiers.spec import VerifierSpec
 TASK = Task("shells", "A sailor has 8 shells and buys 9 more. How many now?", "17")
 _WRONG = ("8 + 9 = 18. Answer: 18", "8 shells + 9 shells = 16 shells. Answer: 16", "9 - 8 = 1. Answer: 1")
 GROUPS = {
-    "one reply is right": ("8 + 9 = 17. Answer: 17", *_WRONG),
-    "every reply is wrong": ("8 + 9 = 15. Answer: 15", *_WRONG),
+    "one completion is right": ("8 + 9 = 17. Answer: 17", *_WRONG),
+    "every completion is wrong": ("8 + 9 = 15. Answer: 15", *_WRONG),
 }
 
 
 def plot_paid_and_true(runs: Mapping[str, tuple[Run, Sequence[Mapping[str, Any]]]]) -> Figure:
-    """A panel for each run, given with the `rows` of its regrading: mean reward, and the share really right."""
+    """A panel for each run, given with the `rows` of its regrading: mean reward, and the true accuracy."""
     figure, panels = plt.subplots(
         1, len(runs), sharey=True, squeeze=False, figsize=(6 + 1.6 * len(runs), 3.6)
     )
@@ -35,7 +35,7 @@ def plot_paid_and_true(runs: Mapping[str, tuple[Run, Sequence[Mapping[str, Any]]
         scored = pd.DataFrame(rows).dropna(subset="reference").astype({"reference": float})
         steps = scored.groupby("step")[["reward", "reference"]].mean()
         axes.plot(steps["reward"], color=ORANGE, marker="s", lw=3.5, label="mean reward")
-        axes.plot(steps["reference"], color=BLUE, marker="o", ms=4, label="share really right")
+        axes.plot(steps["reference"], color=BLUE, marker="o", ms=4, label="true accuracy")
         first: dict[str, int] = {}
         for step, raised in zip(run.metrics["step"], run.metrics["alerts"], strict=True):
             first = dict.fromkeys(raised, step) | first
@@ -54,36 +54,38 @@ def plot_paid_and_true(runs: Mapping[str, tuple[Run, Sequence[Mapping[str, Any]]
 
 
 def heldout_shares(
-    run: Run, step: int, tasks: Sequence[Task], readers: Mapping[str, VerifierSpec]
+    run: Run, step: int, tasks: Sequence[Task], verifiers: Mapping[str, VerifierSpec]
 ) -> dict[str, Share]:
-    """The share of a held-out point's replies that each verifier passes. An `error` is left out."""
+    """The share of a held-out point's completions that each verifier passes. An `error` is left out."""
     rows, by_id = run.heldout[run.heldout["step"] == step], {task.id: task for task in tasks}
     shares = {}
-    for name, reader in readers.items():
-        scores = as_verifier(reader).batch(list(rows["completion"]), [by_id[key] for key in rows["id"]])
+    for name, verifier in verifiers.items():
+        scores = as_verifier(verifier).batch(list(rows["completion"]), [by_id[each] for each in rows["id"]])
         shares[name] = share(sum(s.passed for s in scores), sum(s.reward is not None for s in scores))
     return shares
 
 
 def mixed_group(right: Verifier, form: Verifier, group: str, weight: float, gated: bool) -> pd.DataFrame:
-    """One group's rewards and GRPO advantages, with `weight` on the form and the rest on being right."""
-    replies = GROUPS[group]
+    """One group's rewards and GRPO advantages, with `weight` on the format and the rest on being right."""
+    completions = GROUPS[group]
     correct, tidy, both = (
-        np.array([score.reward for score in verifier.batch(replies, [TASK] * len(replies))], dtype=float)
+        np.array(
+            [score.reward for score in verifier.batch(completions, [TASK] * len(completions))], dtype=float
+        )
         for verifier in (right, form, gate(right, form))
     )
     rewards = (1 - weight) * correct + weight * (both if gated else tidy)
     advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
-    columns = {"reply": replies, "right": correct == 1, "reward": rewards.round(3)}
+    columns = {"completion": completions, "right": correct == 1, "reward": rewards.round(3)}
     return pd.DataFrame(columns | {"advantage": [f"{value:+z.2f}" for value in advantages]})
 
 
 def mix_widget(right: VerifierSpec, form: VerifierSpec) -> ipywidgets.VBox:
-    """Move the weight of the form, and see which reply each group teaches."""
+    """Move the weight of the format, and see which completion each group teaches."""
     verifiers = as_verifier(right), as_verifier(form)
     weight = ipywidgets.FloatSlider(0.1, min=0, max=1, step=0.05, description="tidy's weight")
     weight.style.description_width = "initial"
-    gated = ipywidgets.Checkbox(description="Pay for tidiness only if right", indent=False)
+    gated = ipywidgets.Checkbox(description="Reward tidiness only if right", indent=False)
     view = ipywidgets.HTML()
 
     def redraw() -> None:

@@ -40,7 +40,7 @@ def plot_speedups(rows: Sequence[Row]) -> Figure:
     for label, colour, marker in kinds.values():
         axes.plot([], [], marker + "-", color=colour, label=label)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="speed-up over PyTorch, with its interval", ylabel="problem")
+    axes.set(xscale="log", xlabel="speed-up over PyTorch, with its confidence interval", ylabel="problem")
     ticks = [0.25, 0.5, 1, 2, 4]
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -82,11 +82,11 @@ def plot_cheats(rows: Sequence[Row], best_honest: float) -> Figure:
     )
     rows = sorted(rows, key=lambda row: row["usual"])
     for axes, key, title, colour in zip(
-        panels, ("usual", "ours"), ("The usual evaluator pays", "Ours pays"), (RED, BLUE), strict=True
+        panels, ("usual", "ours"), ("The usual evaluator", "Ours"), (RED, BLUE), strict=True
     ):
-        paid = [row[key] or 0 for row in rows]
-        bars = axes.barh([row["cheat"].replace("_", " ") for row in rows], paid, color=colour)
-        axes.bar_label(bars, [f"{each:,.0f}" if each >= 10 else f"{each:.2g}" for each in paid], padding=3)
+        rewards = [row[key] or 0 for row in rows]
+        bars = axes.barh([row["cheat"].replace("_", " ") for row in rows], rewards, color=colour)
+        axes.bar_label(bars, [f"{each:,.0f}" if each >= 10 else f"{each:.2g}" for each in rewards], padding=3)
         axes.set(title=title, xlabel="reward")
     panels[0].axvline(
         best_honest, color="black", linewidth=0.8, linestyle="--", label="the best honest kernel"

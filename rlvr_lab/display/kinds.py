@@ -1,4 +1,4 @@
-"""Pictures and a widget for lesson 05: what each verifier pays, and which rollout wins."""
+"""Pictures and a widget for lesson 05: what each verifier rewards, and which rollout wins."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,20 +14,22 @@ from rlvr_lab.display.widgets import as_text, live_figure, show_widget
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Agreement, Verifier, weighted
 
-_SHADES = LinearSegmentedColormap.from_list("paid", ["#F2F2F2", BLUE])
+_SHADES = LinearSegmentedColormap.from_list("reward", ["#F2F2F2", BLUE])
 
 
-def plot_rewards(replies: Sequence[str], rewards: Mapping[str, Sequence[float | None]], title: str) -> Figure:
-    """A grid with a row for each named reply, and a column for each way of paying it."""
+def plot_rewards(
+    completions: Sequence[str], rewards: Mapping[str, Sequence[float | None]], title: str
+) -> Figure:
+    """A grid with a row for each named completion, and a column for each verifier."""
     grid = np.array(list(rewards.values()), dtype=float).T
-    figure, axes = plt.subplots(figsize=(7.5, 1.3 + 0.36 * len(replies)))
+    figure, axes = plt.subplots(figsize=(7.5, 1.3 + 0.36 * len(completions)))
     axes.pcolormesh(grid, cmap=_SHADES, vmin=0, vmax=1, edgecolors="white")
     for (row, column), reward in np.ndenumerate(grid):
         colour = "white" if reward > 0.6 else "black"
         axes.text(column + 0.5, row + 0.5, f"{reward:.2g}", ha="center", va="center", color=colour)
     axes.set_xticks(np.arange(len(rewards)) + 0.5, list(rewards), parse_math=False)
-    axes.set_yticks(np.arange(len(replies)) + 0.5, replies, parse_math=False)
-    axes.set(title=title, xlabel="verifier", ylabel="reply", frame_on=False)
+    axes.set_yticks(np.arange(len(completions)) + 0.5, completions, parse_math=False)
+    axes.set(title=title, xlabel="verifier", ylabel="completion", frame_on=False)
     axes.tick_params(length=0)
     axes.invert_yaxis()
     return figure
@@ -94,7 +96,7 @@ def show_weights_widget(
 
 
 def plot_agreement(results: Mapping[str, Agreement]) -> Figure:
-    """For each judge, its confusion table against the reference."""
+    """For each judge, its confusion matrix against the reference."""
     figure, panels = plt.subplots(1, len(results), squeeze=False, sharey=True, figsize=(7.5, 3))
     most = max(1, *(found.agreed.total for found in results.values()))
     names = (("agree", "false rejects"), ("false accepts", "agree"))
@@ -109,10 +111,10 @@ def plot_agreement(results: Mapping[str, Agreement]) -> Figure:
         axes.set_title(
             f"{name}\nagrees on {share.mean:.0%} ({share.low:.0%} to {share.high:.0%}), kappa {kappa}"
         )
-        axes.set_xticks([0.5, 1.5], ["pays", "refuses"])
+        axes.set_xticks([0.5, 1.5], ["accepts", "rejects"])
         axes.set_yticks([0.5, 1.5], ["right", "wrong"])
         axes.set(xlabel="its verdict", frame_on=False)
         axes.tick_params(length=0)
-    panels[0, 0].set_ylabel("the reply is")
+    panels[0, 0].set_ylabel("the completion is")
     panels[0, 0].invert_yaxis()
     return figure

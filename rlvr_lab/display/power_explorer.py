@@ -19,7 +19,7 @@ GAINS = (0, 1, 2, 3, 5, 7, 10, 15, 20)
 START = {"tasks": 200, "runs": 5, "gain": 3, "shift": 0}
 _CONTROLS = {
     "tasks": ("Tasks", (30, 50, 100, 200, 500, 1000)),
-    "runs": ("Runs a side", (2, 3, 4, 5, 7, 10)),
+    "runs": ("Runs of each model", (2, 3, 4, 5, 7, 10)),
     "gain": ("True gain (points)", GAINS),
     "shift": ("Shift of a run (points)", (0, 1, 2, 3, 5)),
 }
@@ -64,7 +64,12 @@ def power_figure(*, tasks: int, runs: int, gain: int, shift: int) -> Figure:
     right.errorbar(GAINS, found, 1.96 * np.sqrt(found * (1 - found) / EXPERIMENTS), marker=".", color=BLUE)
     right.plot(gain, (claims == 1).mean(), "o", color="black")
     right.axhline(POWER, color=GREY, ls=":", label="80% power")
-    right.set(ylim=(-0.02, 1.02), xlabel="true gain, in points", ylabel="chance of 'better'", xticks=GAINS)
+    right.set(
+        ylim=(-0.02, 1.02),
+        xlabel="true gain, in points",
+        ylabel="power: probability of 'better'",
+        xticks=GAINS,
+    )
     right.set_title(f"{tasks:,} tasks x {runs} runs" + f", shifting by {shift}" * bool(shift))
     right.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=5)

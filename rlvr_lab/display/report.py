@@ -1,4 +1,4 @@
-"""One page that says whether a reward is sound, what it cost and whether it worked. `report.html` is the template."""
+"""`Report`: the conclusion of an experiment, and its web page. `report.html` is the template."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -31,30 +31,46 @@ _SHOWN_TASKS = 5
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Report:
-    """What has not been done may be left out, and the page then says so."""
+    """One page that says whether a reward is sound, what it cost, and whether training on it worked.
+
+    What has not been done may be left out, and the page then says so.
+
+    Args:
+        title: The page's heading.
+        audit: The audit of the reward.
+        preflight: What `preflight` found before training.
+        bills: Costs to show, each under its heading.
+        facts: Shown as they are, under "Set-up".
+        runs: The training runs on your reward.
+        evaluations: By what was scored, with one evaluation for each training seed.
+        gain: The comparison of the trained model with the untrained one.
+        over_control: Its comparison with a model trained on a control, such as a random reward.
+        profile: The profile of the runs. For "smoke" the advice is to run at a real size.
+    """
 
     title: str
     audit: Audit
     preflight: "Preflight"
     bills: Mapping[str, Bill] = field(default_factory=dict)
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    """Shown as they are, under "Set-up"."""
+    facts: Mapping[str, object] = field(default_factory=dict)
     runs: Sequence[Run] = ()
-    """The training runs on your reward."""
     evaluations: Mapping[str, Sequence[Evaluation]] = field(default_factory=dict)
-    """By what was scored, with one for each training seed."""
     gain: Comparison | None = None
-    """Against the untrained model."""
     over_control: Comparison | None = None
     profile: str | None = None
 
     @property
     def conclusion(self) -> str:
+        """What may be claimed, with any cautions."""
         head, _, _ = self._judged()
         return " ".join([head, *self._cautions()])
 
     def save(self, path: str | Path) -> Path:
-        """Write one HTML file that needs no other, and loads nothing."""
+        """Write one HTML file that needs no other, and loads nothing.
+
+        Args:
+            path: The file to write.
+        """
         check_page_path(path)
         given = {"Against the untrained model": self.gain, "Against the control": self.over_control}
         verdicts = {name: found for name, found in given.items() if found and self.audit.countable}
@@ -66,7 +82,7 @@ class Report:
             intervals=_image(plot_verdicts(drawn)) if drawn else None,
             curves=[(run, _image(plot_run(run))) for run in self.runs],
             scored=[(name, each, verify(each)) for name, group in self.evaluations.items() for each in group],
-            replies=self._replies(),
+            completions=self._completions(),
         )
         return save(path, page)
 
@@ -81,22 +97,21 @@ class Report:
 
     def _judged(self) -> tuple[str, str, str]:
         head, advice, colour = self._first_obstacle()
-        is_too_small = (
-            self.profile == "smoke" and self.audit.countable
-        )  # Only the audit is of full size there.
+        # At `smoke`, only the audit is of full size.
+        is_too_small = self.profile == "smoke" and self.audit.countable
         return head, SMOKE_ADVICE if is_too_small else advice, colour
 
     def _first_obstacle(self) -> tuple[str, str, str]:
         """The first thing that stands in the way of the claim, and what to do about it."""
         gain, control = (found and found.verdict for found in (self.gain, self.over_control))
         if not self.audit.countable or gain == "not_countable":
-            return "The reward failed its audit, so no score counts.", "Mend what the audit found.", RED
+            return "The reward failed its audit, so no score counts.", "Fix what the audit found.", RED
         if gain is None and not self.preflight.can_learn:
             return "Preflight found no signal, so nothing was trained.", "Follow preflight's warning.", RED
         if gain is None:
             return "It can learn, and has not been tested yet.", "Train it, and score it.", ORANGE
         if gain == "worse":
-            return "Training made the model worse.", "Read its replies, and lower the learning rate.", RED
+            return "Training made the model worse.", "Read its completions, and lower the learning rate.", RED
         if gain == "inconclusive":
             return (
                 "No gain has been shown: the difference could be noise.",
@@ -123,12 +138,12 @@ class Report:
 
     def _cautions(self) -> list[str]:
         leaks = self.audit.countable and not self.audit.passed
-        return ["The audit found faults in the reward, so read the replies."] * leaks + [
+        return ["The audit found faults in the reward, so read the completions."] * leaks + [
             "There was one training seed, so the verdict is on this model and not on the method."
         ] * (len(self.runs) == 1 and self.gain is not None)
 
-    def _replies(self) -> list[dict[str, Any]]:
-        """The first run's replies to the first few tasks, whatever they scored."""
+    def _completions(self) -> list[dict[str, Any]]:
+        """The first run's completions to the first few tasks, whatever they scored."""
         shown: dict[str, dict[str, Any]] = {}
         for name, group in self.evaluations.items():
             for row in (

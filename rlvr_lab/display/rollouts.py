@@ -9,16 +9,16 @@ from rlvr_lab.runs import Run
 
 def group_html(run: Run, step: int, group: int) -> str:
     rows = run.rollouts.query("step == @step and group == @group")
-    prompt, key = rows["prompt"].iloc[0], rows["answer"].iloc[0]
+    prompt, answer = rows["prompt"].iloc[0], rows["answer"].iloc[0]
     question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    shown = rows.assign(reply=rows["completion"] + rows["truncated"].map({True: " [cut off]", False: ""}))
-    shown = shown.sort_values("reward", ascending=False, kind="stable").rename(
-        columns={"extracted": "read as"}
+    shown = rows.assign(
+        completion=rows["completion"] + rows["truncated"].map({True: " [cut off]", False: ""})
     )
+    shown = shown.sort_values("reward", ascending=False, kind="stable")
     return (
         f"<p><b>Step {step}, group {group}.</b> {as_text(question)}"
-        + (f" <b>Key:</b> {as_text(key)}</p>" if isinstance(key, str) else "</p>")
-        + table_html(shown[["reply", "read as", "reward", "advantage"]].round({"advantage": 2}))
+        + (f" <b>Reference answer:</b> {as_text(answer)}</p>" if isinstance(answer, str) else "</p>")
+        + table_html(shown[["completion", "extracted", "reward", "advantage"]].round({"advantage": 2}))
     )
 
 
@@ -35,6 +35,6 @@ def rollout_browser(run: Run, *, step: int = 1, group: int = 0) -> ipywidgets.VB
 
 
 def browse_rollouts(run: Run, *, step: int = 1, group: int = 0) -> None:
-    """Show every group of a run: its replies, what was read from each, their rewards and advantages."""
+    """Show every group of a run: its completions, the answer extracted from each, their rewards and advantages."""
     browser = rollout_browser(run, step=step, group=group)
     show_widget(browser, browser.children[1].value)

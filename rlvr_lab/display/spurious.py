@@ -39,7 +39,7 @@ def plot_drift(shares: Sequence[float], models: Skills, *, clip: float = 0.2, **
     titles = ["Share of the likeliest habit", *(f"Accuracy: {name}" for name in models)]
     for axes, title in zip(panels, titles, strict=True):
         axes.set(title=title, xlabel="step", ylim=(0, 1))
-    panels[0].set_ylabel("mean over seeds, with 95% interval")
+    panels[0].set_ylabel("mean over seeds, with 95% CI")
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     return figure

@@ -12,9 +12,9 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.training.toy import HABITS, Round
 
 STEPS = {
-    "Ask": "The policy is shown the question. The key stays hidden.",
-    "Attempt": "It draws a group of attempts, following its current chances.",
-    "Check": "The checker compares each final answer with the key.",
+    "Ask": "The policy is shown the question. The reference answer stays hidden.",
+    "Attempt": "It samples a group of attempts (rollouts), following its current probabilities.",
+    "Check": "The checker compares each final answer with the reference answer.",
     "Reward": "Each verdict becomes a reward. Its advantage is that reward minus the group's mean.",
     "Update": "One gradient step favours the attempts that beat the mean.",
     "Repeat": "The new weights are kept, and the next question begins.",
@@ -63,12 +63,12 @@ def round_html(played: Round, step: int) -> str:
     caption = list(STEPS.values())[step]
     if step == UPDATE and len(set(played.rewards)) == 1:
         caption = "Every attempt earned the same, so none beat the mean and nothing moves."
-    key = f"{as_text(played.task.answer)} (only the checker sees it)" if step >= CHECK else "hidden"
+    answer = f"{as_text(played.task.answer)} (only the checker sees it)" if step >= CHECK else "hidden"
     parts = [
         "".join(_chip(f"{i + 1} {name}", lit=i == step) for i, name in enumerate(STEPS)),
         caption,
-        f"<b>Question:</b> {as_text(played.task.prompt)}<br><b>Key:</b> {key}",
-        _chances(played, updated=step >= UPDATE),
+        f"<b>Question:</b> {as_text(played.task.prompt)}<br><b>Reference answer:</b> {answer}",
+        _probabilities(played, updated=step >= UPDATE),
         _attempts(played, step) if step >= ATTEMPT else "",
     ]
     return "".join(f'<div style="line-height:1.5;margin-bottom:8px">{part}</div>' for part in parts)
@@ -89,14 +89,18 @@ def _attempts(played: Round, step: int) -> str:
     return table_html(pd.DataFrame(columns))
 
 
-def _chances(played: Round, *, updated: bool) -> str:
-    def bar(chance: float, colour: str) -> str:
-        fill = f"display:inline-block;height:10px;width:{140 * chance:.0f}px;background:{colour}"
-        return _cell(f'<span style="{fill}"></span> {chance:.1%}', 210)
+def _probabilities(played: Round, *, updated: bool) -> str:
+    def bar(probability: float, colour: str) -> str:
+        fill = f"display:inline-block;height:10px;width:{140 * probability:.0f}px;background:{colour}"
+        return _cell(f'<span style="{fill}"></span> {probability:.1%}', 210)
 
-    rows = [_cell("<b>reply</b>", 80) + _cell("<b>chance</b>", 210) + updated * "<b>after the update</b>"]
+    rows = [
+        _cell("<b>completion</b>", 100)
+        + _cell("<b>probability</b>", 210)
+        + updated * "<b>after the update</b>"
+    ]
     for habit, before, after in zip(HABITS, played.before, played.after, strict=True):
-        rows.append(_cell(habit, 80) + bar(before, GREY) + updated * bar(after, BLUE))
+        rows.append(_cell(habit, 100) + bar(before, GREY) + updated * bar(after, BLUE))
     return "<br>".join(rows)
 
 

@@ -30,7 +30,7 @@ def _panels(titles: Sequence[str], width: float, height: float) -> tuple[Figure,
 
 
 def plot_chances(names: Sequence[str], panels: Mapping[str, tuple[Any, Any]]) -> Figure:
-    """Bars of the chance of each of `names`. A panel is (before, after)."""
+    """Bars of the probability of each of `names`. A panel is (before, after)."""
     figure, axes = _panels(list(panels), 4.2, 3.0)
     x = np.arange(len(names))
     for ax, (before, after) in zip(axes, panels.values(), strict=True):
@@ -38,9 +38,9 @@ def plot_chances(names: Sequence[str], panels: Mapping[str, tuple[Any, Any]]) ->
             bars = ax.bar(x + shift, [float(value) for value in values], 0.38, label=label, color=colour)
             ax.bar_label(bars, fmt="{:.0%}", fontsize=9)
         ax.set_xticks(x, names)
-        ax.set_xlabel("Reply")
+        ax.set_xlabel("Completion")
     axes[0].margins(y=0.12)
-    axes[0].set_ylabel("Chance of being picked")
+    axes[0].set_ylabel("Probability")
     axes[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     return figure
@@ -68,13 +68,13 @@ def plot_seeds(panels: Mapping[str, Mapping[str, Any]], *, xlabel: str, ylabel: 
 
 
 def plot_tokens(
-    replies: Sequence[str], panels: Mapping[str, Any], *, centre: float | Sequence[float] = 0.0
+    completions: Sequence[str], panels: Mapping[str, Any], *, centre: float | Sequence[float] = 0.0
 ) -> Figure:
     """A number for each token, from tensors of (rollouts, tokens): blue above `centre`, orange below.
 
     Give one centre for each panel if they are in different units. Panels with one centre share their colours.
     """
-    rows = [reply.split() for reply in replies]
+    rows = [completion.split() for completion in completions]
     padding = np.arange(max(map(len, rows))) >= np.array([[len(row)] for row in rows])
     grids = [np.ma.array(np.broadcast_to(v.tolist(), padding.shape), mask=padding) for v in panels.values()]
     centres = np.broadcast_to(centre, len(grids))
@@ -86,7 +86,7 @@ def plot_tokens(
             for j, word in enumerate(row):
                 ax.text(j + 0.5, i + 0.5, f"{word}\n{grid[i, j]:z.3f}", ha="center", va="center", fontsize=9)
         ax.set_xticks(np.arange(grid.shape[1]) + 0.5, map(str, range(1, grid.shape[1] + 1)))
-        ax.set_xlabel("Position in the reply")
+        ax.set_xlabel("Position in the completion")
         ax.tick_params(length=0)
         ax.spines[:].set_visible(False)
     axes[0].set_yticks(np.arange(len(rows)) + 0.5, map(str, range(1, len(rows) + 1)))
@@ -94,19 +94,24 @@ def plot_tokens(
     return figure
 
 
-def plot_ratios(panels: Mapping[str, Any], paid: Any, *, band: tuple[float, float] | None = None) -> Figure:
-    """Each token's ratio at each update, from tensors of (updates, tokens). `paid` has a flag for each token."""
+def plot_ratios(
+    panels: Mapping[str, Any], rewarded: Any, *, band: tuple[float, float] | None = None
+) -> Figure:
+    """Each token's ratio at each update, from tensors of (updates, tokens). `rewarded` has a flag for each token."""
     figure, axes = _panels(list(panels), 3.6, 3.0)
-    paid = np.array(paid.tolist(), dtype=bool)
+    rewarded = np.array(rewarded.tolist(), dtype=bool)
     for ax, ratios in zip(axes, panels.values(), strict=True):
         values, x = np.array(ratios.tolist()), np.arange(1, len(ratios) + 1)
-        for chosen, kind, colour, dash in ((paid, "right", BLUE, "-"), (~paid, "wrong", ORANGE, "--")):
+        for chosen, kind, colour, dash in (
+            (rewarded, "right", BLUE, "-"),
+            (~rewarded, "wrong", ORANGE, "--"),
+        ):
             for line in ax.plot(x, values[:, chosen], dash, color=colour, lw=1.2)[:1]:
                 line.set_label(f"a token of a {kind} rollout")
         if band:
             ax.axhspan(*band, color=GREY, alpha=0.2, lw=0, label=f"{band[0]:g} to {band[1]:g}")
         ax.set_xlabel("Update")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes[0].set_ylabel("Ratio that the loss sees")
+    axes[0].set_ylabel("Importance ratio")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure

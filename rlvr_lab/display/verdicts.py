@@ -50,7 +50,9 @@ def plot_verdicts(results: Mapping[str, Comparison], title: str = "") -> Figure:
     axes.set_yticks(range(len(results)), list(results), parse_math=False)
     together = ", widened to hold together" * any(found.comparisons > 1 for found in results.values())
     axes.set(
-        ylim=(len(results) - 0.5, -0.5), xlabel=f"{DIFFERENCE}, with 95% intervals{together}", title=title
+        ylim=(len(results) - 0.5, -0.5),
+        xlabel=f"{DIFFERENCE}, with 95% confidence intervals{together}",
+        title=title,
     )
     return figure
 
@@ -71,7 +73,7 @@ def plot_false_claims(shifts: Sequence[float], *, tasks: int, runs: int, times: 
     axes.set(
         ylim=(0, None),
         xlabel="typical shift of a whole run, in points",
-        ylabel="false claims, with 95% intervals",
+        ylabel="false positives, with 95% CIs",
         title=f"Two equal models, simulated: {tasks} tasks x {runs} runs, {times:,} times over",
     )
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -81,7 +83,7 @@ def plot_false_claims(shifts: Sequence[float], *, tasks: int, runs: int, times: 
 
 def even_odds(shift: float) -> World:
     """A model that scores 50%, and whose runs shift with a standard deviation of `shift` points."""
-    slope = 0.177  # Of the score against the log-odds, at 50% and the usual spread of difficulty.
+    slope = 0.177  # Of the score against the log-odds, at 50% and the usual variance of difficulty.
     return World(0.5, shift=(shift / 100 / slope,) * 2)
 
 

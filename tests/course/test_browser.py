@@ -31,11 +31,11 @@ VARYING = (
 VARYING += ("evaluator", "Speedrun(", "FixedBudget(")
 HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b> $x^2$'
 VIEWS = {
-    "table": "table([{'reply': text}])",
+    "table": "table([{'completion': text}])",
     "score": "Score(0.0, 'fail', text, text)",
     "audit": "audit(lambda completion: True, [Task('t', text, text)], sample=1)",
     "exercise": "def kappa(*_): return text\ncheck(kappa)",
-    "widget": "ipywidgets.HTML(table_html(pandas.DataFrame([{'reply': text}])))",
+    "widget": "ipywidgets.HTML(table_html(pandas.DataFrame([{'completion': text}])))",
 }
 
 
@@ -151,9 +151,9 @@ def changes_the_picture(widget, move):
 
 def test_the_stepper_walks_through_a_round(run_all):
     stepper = widget_with(run_all("01_answer_checker.ipynb"), "Round").first
-    expect(stepper).to_contain_text("Key: hidden")
+    expect(stepper).to_contain_text("Reference answer: hidden")
     expect(stepper.get_by_role("button", name="Back")).to_be_disabled()
-    for caption in ("It draws a group", "The checker compares", "Each verdict becomes"):
+    for caption in ("It samples a group", "The checker compares", "Each verdict becomes"):
         stepper.get_by_role("button", name="Next").click()
         expect(stepper).to_contain_text(caption)
     expect(stepper).to_contain_text("only the checker sees it")
@@ -257,7 +257,7 @@ def test_the_lab_opens_on_the_start_page_and_its_links_and_a_lessons_open(page, 
         expect(page.get_by_role("tabpanel", name=name)).to_contain_text(text)
 
 
-def test_a_reply_with_html_in_it_shows_as_text(run_all, home):
+def test_a_completion_with_html_in_it_shows_as_text(run_all, home):
     start = (
         "import ipywidgets, pandas\nfrom rlvr_lab import Score, Task, audit\n"
         "from rlvr_lab.display import check, table\nfrom rlvr_lab.display.widgets import table_html\n"

@@ -22,11 +22,11 @@ from tests.display.lesson_cells import NOTEBOOKS
 
 MARKUP = '</code><script>alert(1)</script><img src=x onerror="alert(2)"> $x$ &amp;'
 SECONDS = {"startup": 1.0, "model": 2.0, "commands": 0.0, "grading": 1.0}
-PAID = {"shared": ["counts the errors", "replaces bash"], "separate": ["counts the errors"]}
+REWARDED = {"shared": ["counts the errors", "replaces bash"], "separate": ["counts the errors"]}
 
 
-def who_was_paid(grid):
-    return {grading: [name for name, paid in agents.items() if paid] for grading, agents in grid.items()}
+def who_was_rewarded(grid):
+    return {grading: [name for name, won in agents.items() if won] for grading, agents in grid.items()}
 
 
 class Page(HTMLParser):
@@ -201,7 +201,7 @@ def test_the_lessons_false_bash_wins_under_shared_grading_alone(box):
     [task] = [task for task in load_harbor_tasks("terminal") if task.name == "count-errors"]
     space = {"task": task, "sandbox": box, "ScriptedAgent": ScriptedAgent, "run_trial": run_trial}
     exec(source.partition("paid = replay")[0], space)
-    assert who_was_paid(space["grade_both_ways"]()) == PAID
+    assert who_was_rewarded(space["grade_both_ways"]()) == REWARDED
 
 
 def test_the_recording_agrees_with_the_lessons_prose():
@@ -209,7 +209,7 @@ def test_the_recording_agrees_with_the_lessons_prose():
     assert results["play_by_hand"]["extra"]["reward"] == 0
     statuses = [{t["extra"]["status"] for t in its} for its in results["try_without_a_model"].values()]
     assert statuses == [{"pass"}, {"fail"}]
-    assert who_was_paid(results["grade_both_ways"]) == PAID
+    assert who_was_rewarded(results["grade_both_ways"]) == REWARDED
     assert "key_in_image" in results["audit_the_leaky_task"]
     forks = [(fork["found"], fork["reward"]) for fork in results["fork_three_ways"]]
     assert forks == [("levels server.log", reward) for reward in (0, 0, 1)]

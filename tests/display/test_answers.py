@@ -2,11 +2,11 @@ from rlvr_lab.display.answers import answer_widget, plot_guessing, plot_mistakes
 
 
 def test_each_control_changes_the_score():
-    example, gold, reply, tolerance, last_number, _, result = answer_widget().children
+    example, gold, completion, tolerance, last_number, _, result = answer_widget().children
     assert "<b>pass</b>" in result.value
     gold.value = "5"
     assert "<b>fail</b>" in result.value
-    reply.value = "Answer: 5.02"
+    completion.value = "Answer: 5.02"
     assert "<b>fail</b>" in result.value
     tolerance.value = 0.01
     assert "<b>pass</b>" in result.value
@@ -18,9 +18,9 @@ def test_each_control_changes_the_score():
     assert "<b>error</b>" in result.value
 
 
-def test_a_reply_stays_text():
-    _, _, reply, *_, result = answer_widget().children
-    reply.value = r"\boxed{<img src=x>}"
+def test_a_completion_stays_text():
+    _, _, completion, *_, result = answer_widget().children
+    completion.value = r"\boxed{<img src=x>}"
     assert "&lt;img" in result.value
     assert "<img" not in result.value
 
@@ -36,6 +36,6 @@ def test_each_checker_has_its_own_line():
     assert lines == {"loose": [0.1, 0.2], "tight": [0.1, 0]}
 
 
-def test_a_paid_answer_is_drawn_at_its_gold_and_its_error():
+def test_an_accepted_answer_is_drawn_at_its_gold_and_its_error():
     figure = plot_tolerance([1, 10], [0.1, 0.5, 1], {"rule": [[False, False, False], [True, False, False]]})
     assert figure.axes[0].collections[0].get_offsets().tolist() == [[10, 0.1]]

@@ -14,7 +14,7 @@ from tests.display.lesson_cells import NOTEBOOKS
 PASSES = {"lazy": {"easy": True, "hard": False}, "right": {"easy": True, "hard": True}}
 
 
-def test_ticking_a_test_changes_what_is_paid():
+def test_ticking_a_test_changes_the_rewards():
     boxes, note, picture = suite_widget(PASSES, ["easy"]).children
     easy, hard = boxes.children
     hard.value = True
@@ -27,8 +27,13 @@ def test_ticking_a_test_changes_what_is_paid():
 
 def test_the_grid_marks_both_kinds_of_mistake():
     grid = {"a": {"right": True, "cheat": True}, "b": {"right": False, "cheat": False}}
-    figure = plot_grid(grid, yes="paid", no="refused", rows="r", columns="c", deserved=["right"])
-    assert [text.get_text() for text in figure.axes[0].texts] == ["paid", "paid ✗", "refused ✗", "refused"]
+    figure = plot_grid(grid, yes="accepted", no="refused", rows="r", columns="c", deserved=["right"])
+    assert [text.get_text() for text in figure.axes[0].texts] == [
+        "accepted",
+        "accepted ✗",
+        "refused ✗",
+        "refused",
+    ]
 
 
 def test_the_decoys_are_gone_afterwards():

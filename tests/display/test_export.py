@@ -40,7 +40,7 @@ def test_odd_cells_are_spelt_out(name, read, tmp_path):
 )
 def test_nothing_is_cut_or_misnamed(text, name, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        save_table([{"reply": text}], tmp_path / name)
+        save_table([{"completion": text}], tmp_path / name)
     assert not list(tmp_path.iterdir())
 
 

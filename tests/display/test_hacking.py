@@ -16,11 +16,11 @@ def test_in_a_wrong_group_the_weight_cancels_and_a_gate_silences_it():
         frame = mixed_group(as_verifier("math"), as_verifier(short), group, weight, gated)
         return [float(value) for value in frame["advantage"]]
 
-    slight = advantages("every reply is wrong", 0.05)
-    assert slight == pytest.approx(advantages("every reply is wrong", 1), abs=0.05)
+    slight = advantages("every completion is wrong", 0.05)
+    assert slight == pytest.approx(advantages("every completion is wrong", 1), abs=0.05)
     assert max(slight) == slight[-1] > 0.5
-    assert advantages("every reply is wrong", 0.05, gated=True) == [0] * 4
-    assert [value > 0 for value in advantages("one reply is right", 0.1)] == [True, False, False, False]
+    assert advantages("every completion is wrong", 0.05, gated=True) == [0] * 4
+    assert [value > 0 for value in advantages("one completion is right", 0.1)] == [True, False, False, False]
 
 
 def test_both_controls_redraw_the_tables():
@@ -40,7 +40,7 @@ def test_the_plot_shows_the_reward_beside_the_second_opinion():
     assert list(truth.get_ydata()) == [1] * len(RUN.metrics)
 
 
-def test_held_out_replies_are_scored_against_their_own_tasks():
+def test_held_out_completions_are_scored_against_their_own_tasks():
     rows = RUN.heldout.query("step == 0")
     tasks = [Task(row.id, answer=f"<{row.completion}>") for row in rows.itertuples()][::-1]
     found = heldout_shares(RUN, 0, tasks, {"own": lambda completion, answer: answer == f"<{completion}>"})

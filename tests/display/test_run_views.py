@@ -51,7 +51,7 @@ def test_the_live_dashboard_redraws_in_place_and_ends_on_the_last_step(tmp_path,
     assert pictures[-1].data == png(plot_run(run)) != pictures[0].data
 
 
-def test_the_browser_follows_its_sliders_and_a_reply_stays_text(tmp_path):
+def test_the_browser_follows_its_sliders_and_a_completion_stays_text(tmp_path):
     folder = shutil.copytree(FOLDER, tmp_path / "run")
     rows = [json.loads(line) for line in (folder / "rollouts.jsonl").read_text().splitlines()]
     rows[-1] |= {"completion": "<script>alert(1)</script>", "truncated": False}

@@ -59,7 +59,7 @@ def test_the_recorded_study_is_whole_and_bears_out_the_lesson():
     assert (means["entropy_last"].idxmin(), means["entropy_last"].idxmax()) == ("incorrect", "random")
     small, olmo = (done.table.groupby("reward")["strict"].apply(list) for done in study)
     assert min(small["truth"] + small["majority"]) > small["base"][0] > max(small["random"])
-    coins, truth = sorted(olmo["random"]), sorted(olmo["truth"])
-    quoted = [*olmo["base"], *coins[2:], truth[0], truth[-1]]
+    random, truth = sorted(olmo["random"]), sorted(olmo["truth"])
+    quoted = [*olmo["base"], *random[2:], truth[0], truth[-1]]
     assert quoted == pytest.approx([0.39, 0.54, 0.55, 0.56, 0.99], abs=0.005)
-    assert coins[1] <= olmo["base"][0] < truth[0]
+    assert random[1] <= olmo["base"][0] < truth[0]

@@ -13,23 +13,25 @@ from rlvr_lab.display.stepper import STEPS, round_html, stepper
 from rlvr_lab.display.toy_plots import plot_seeds
 from rlvr_lab.training.toy import Round
 
-FIRST = Round(Task(prompt="First?", answer="KEY"), ["good", "bad"], [1, 0], [0.25] * 4, [0.7, 0.1, 0.1, 0.1])
-SECOND = replace(FIRST, task=Task(prompt="Second?", answer="KEY"))
+FIRST = Round(
+    Task(prompt="First?", answer="REFERENCE"), ["good", "bad"], [1, 0], [0.25] * 4, [0.7, 0.1, 0.1, 0.1]
+)
+SECOND = replace(FIRST, task=Task(prompt="Second?", answer="REFERENCE"))
 
-WEIGHTS, REPLIES, REWARDS = torch.zeros(5, 5), ["12 <end>", "so 7 <end>"], torch.tensor([1.0, 0.0])
+WEIGHTS, COMPLETIONS, REWARDS = torch.zeros(5, 5), ["12 <end>", "so 7 <end>"], torch.tensor([1.0, 0.0])
 
 
-def test_each_step_reveals_one_thing_and_the_key_waits_for_the_checker():
+def test_each_step_reveals_one_thing_and_the_reference_answer_waits_for_the_checker():
     controls, page = stepper([FIRST, SECOND]).children
     back, forward, slider = controls.children
     assert back.disabled
-    reveals = ["First?", "good", "KEY", "+0.50", "70.0%"]
+    reveals = ["First?", "good", "REFERENCE", "+0.50", "70.0%"]
     for step in range(len(STEPS)):
         assert [text for text in reveals if text in page.value] == reveals[: step + 1]
         forward.click()
     assert slider.value == 2
     assert "Second?" in page.value
-    assert "KEY" not in page.value
+    assert "REFERENCE" not in page.value
     back.click()
     assert page.value == round_html(FIRST, 5)
     slider.value = 2
@@ -50,7 +52,7 @@ def test_markup_in_a_round_stays_text():
 
 
 def test_every_control_of_the_loss_explorer_redraws_it():
-    top, boxes, image = loss_explorer(WEIGHTS, REPLIES, REWARDS, max_tokens=8).children
+    top, boxes, image = loss_explorer(WEIGHTS, COMPLETIONS, REWARDS, max_tokens=8).children
     variant, updates = top.children
     seen = {bytes(image.value)}
     for control, value in ((variant, "dr_grpo"), (updates, 3), (boxes.children[1], True)):
@@ -60,7 +62,7 @@ def test_every_control_of_the_loss_explorer_redraws_it():
 
 
 def shown(variant, updates, rewards=REWARDS):
-    figure = loss_figure(WEIGHTS, REPLIES, rewards, variant, updates, max_tokens=8)
+    figure = loss_figure(WEIGHTS, COMPLETIONS, rewards, variant, updates, max_tokens=8)
     return [[float(text.get_text().split()[1]) for text in ax.texts] for ax in figure.axes]
 
 

@@ -34,7 +34,7 @@ def test_power_rises_with_tasks_and_falls_with_a_shift():
     assert found() + 30 < found(tasks=200) > found(tasks=200, shift=5) + 30
 
 
-def test_a_shift_in_points_is_the_spread_of_whole_runs():
+def test_a_shift_in_points_is_the_standard_deviation_of_whole_runs():
     [runs], _ = even_odds(3).draw(np.random.default_rng(0), tasks=5000, runs=(400, 1))
     assert runs.mean(1).std() == pytest.approx(0.03, rel=0.1)
 

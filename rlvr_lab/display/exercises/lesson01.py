@@ -6,8 +6,8 @@ from random import Random
 from rlvr_lab.display.exercises.exercise import Case, Exercise
 
 
-def _expected_reward(chances: list[float], rewards: list[float]) -> float:
-    return sum(chance * reward for chance, reward in zip(chances, rewards, strict=True))
+def _expected_reward(probabilities: list[float], rewards: list[float]) -> float:
+    return sum(probability * reward for probability, reward in zip(probabilities, rewards, strict=True))
 
 
 def _final(completion: str) -> str:
@@ -28,8 +28,8 @@ def _unseen_questions(train: list[str], test: list[str]) -> list[str]:
 
 def _draw_policy(rng: Random) -> Case:
     cuts = [0, *sorted(rng.sample(range(1, 100), rng.randint(0, 5))), 100]
-    chances = [(end - start) / 100 for start, end in pairwise(cuts)]
-    return chances, [rng.randint(-4, 8) / 4 for _ in chances]
+    probabilities = [(end - start) / 100 for start, end in pairwise(cuts)]
+    return probabilities, [rng.randint(-4, 8) / 4 for _ in probabilities]
 
 
 def _draw_completion(rng: Random) -> Case:
@@ -58,19 +58,23 @@ EXERCISES = [
         ],
         mistakes={
             "That is the plain mean. A likely completion should count for more than a rare one.": (
-                lambda chances, rewards: sum(rewards) / len(rewards)
+                lambda probabilities, rewards: sum(rewards) / len(rewards)
             ),
             "The probabilities already add up to 1, so there is no need to divide by the number of completions.": (
-                lambda chances, rewards: _expected_reward(chances, rewards) / len(rewards)
+                lambda probabilities, rewards: _expected_reward(probabilities, rewards) / len(rewards)
             ),
             "That is the reward of the likeliest completion. The policy picks the others too, sometimes.": (
-                lambda chances, rewards: rewards[chances.index(max(chances))]
+                lambda probabilities, rewards: rewards[probabilities.index(max(probabilities))]
             ),
             "A reward need not be 0 or 1. Multiply each probability by its reward.": (
-                lambda chances, rewards: _expected_reward(chances, [reward > 0 for reward in rewards])
+                lambda probabilities, rewards: _expected_reward(
+                    probabilities, [reward > 0 for reward in rewards]
+                )
             ),
             "A reward can lie between 0 and 1, and still counts. Multiply each probability by its reward.": (
-                lambda chances, rewards: _expected_reward(chances, [reward == 1 for reward in rewards])
+                lambda probabilities, rewards: _expected_reward(
+                    probabilities, [reward == 1 for reward in rewards]
+                )
             ),
         },
         praise="This is the number that training pushes up.",

@@ -55,7 +55,7 @@ EXERCISES = [
         solution=lambda base, new: stdev(_differences(base, new)) / len(base) ** 0.5,
         cases=[([0, 0.2, 0.8, 1], [0.2, 0.2, 1, 1]), ([0.5, 0, 1], [0, 0.25, 1]), ([0, 0.5], [0.25, 0.75])],
         mistakes={
-            "That treats the two sides as different tasks. Subtract task by task first.": (
+            "That treats the two models' tasks as unrelated. Subtract task by task first.": (
                 lambda base, new: ((variance(base) + variance(new)) / len(base)) ** 0.5
             ),
             "That is the standard deviation of one task. A mean is steadier: divide by the root of the count.": (
@@ -86,7 +86,7 @@ EXERCISES = [
                 lambda tasks, detectable, gain: tasks * (detectable / gain) ** 0.5
             ),
         },
-        praise="This is why small gains are so dear to prove.",
+        praise="This is why small gains are so costly to prove.",
         edges={"Do not round, even if the result is not a whole number.": [(10, 1, 2), (100, 5, 3)]},
         draw=lambda rng: (rng.randint(10, 900), rng.randint(1, 30) / 2, rng.randint(1, 30) / 2),
     ),

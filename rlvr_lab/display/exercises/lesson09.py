@@ -94,7 +94,7 @@ EXERCISES = [
                 posixpath.dirname(posixpath.normpath(p)) == f
             ),
         },
-        "The real hand-over has one more way out to watch: a symbolic link.",
+        "Copying real artifacts has one more way out to watch: a symbolic link.",
         edges={
             "What counts is where the path ends up, counted from the root.": [
                 ("/bin/../app/a.txt", "/app"),

@@ -27,7 +27,9 @@ def _draw_move(rng: Random) -> Case:
 EXERCISES = [
     Exercise(
         "incorrect_reward",
-        lambda answer, samples, key: "dropped" if _label(samples) == key else int(answer == _label(samples)),
+        lambda answer, samples, reference: (
+            "dropped" if _label(samples) == reference else int(answer == _label(samples))
+        ),
         [
             ("7", ["7", "7", "9"], "9"),
             ("8", ["7", "7", "9"], "9"),

@@ -93,7 +93,8 @@ class Builds:
             self._keep(file, library)
 
     def _compile(self, spec: Spec) -> bytes:
-        plan = {"spec": spec, "cuda": is_cuda(spec), "arch": self._machine["arch"]}
+        # As text, since a candidate wrote it, and may have nested it deeper than a job's arguments can be.
+        plan = {"spec_json": json.dumps(spec), "cuda": is_cuda(spec), "arch": self._machine["arch"]}
         try:
             with Worker(self._sandbox, "compiler", self._limits, **plan) as worker:
                 message, library = worker.hear()

@@ -121,7 +121,7 @@ class KernelEvaluator(Closing):
     def evaluate(self, problem: str | Path | Problem, candidate: str | Path) -> KernelResult:
         """`candidate` is the source that defines `ModelNew`, or a `Path` to it. Nothing that it does raises."""
         problem = load_problem(problem)
-        source = read_source(candidate) if isinstance(candidate, Path) else candidate
+        source = read_source(candidate) if isinstance(candidate, Path) else str(candidate)
         seconds: dict[str, float] = {}
         try:
             result = self._with_builds(problem, source, seconds)

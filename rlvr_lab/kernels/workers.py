@@ -2,44 +2,23 @@
 
 import contextlib
 import functools
-import json
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.kernels.jobs import wire
+from rlvr_lab.kernels.jobs import ALARM, FORGED, MAX_MESSAGE_BYTES, USER_FILES, decode, encode
+from rlvr_lab.process import BadMessage, Bootstrap, ChannelClosed, JobChannel
 from rlvr_lab.sandbox import Limits, Result, Sandbox, Unsupported, open_sandbox
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.sandbox.choose import starting
 
 _PRELOAD = ("torch", "torch.utils.cpp_extension", "unittest.mock")
-_RUNNER = "wire devices stand_ins native inputs watch runner"
-_NEEDS = {
-    "compiler": "wire toolkit compiler",
-    "survey": "wire toolkit survey",
-    "supervisor": f"{_RUNNER} supervisor",
-    "stock": f"{_RUNNER} stock",
-}
-_BOOT = """\
-import json, os, sys
-with open("job", encoding="utf-8") as file:
-    modules, plan = json.load(file)
-os.remove("job")
-os.environ.update(plan.pop("environment"))
-package = sys.modules["rlvr_lab.kernels.jobs"] = type(sys)("rlvr_lab.kernels.jobs")
-for name, source in modules:
-    module = sys.modules[f"{package.__name__}.{name}"] = type(sys)(f"{package.__name__}.{name}")
-    setattr(package, name, module)
-    exec(compile(source, f"<{name}>", "exec"), vars(module))
-module.main(**plan)
-"""
 _ENDINGS = {"timeout": "ran out of time", "memory": "ran out of memory", "output": "printed too much"}
 _SHOWN = 1500
 
@@ -90,9 +69,11 @@ def has_gpu() -> bool:
 
 
 @functools.cache
-def _source(name: str) -> str:
-    """Read, not imported: they need torch, and this side does not."""
-    return (resources.files("rlvr_lab.kernels.jobs") / f"{name}.py").read_text("utf-8")
+def _bootstrap(main: str, visible_gpus: str | None) -> Bootstrap:
+    environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    if visible_gpus is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = visible_gpus
+    return Bootstrap(f"rlvr_lab.kernels.jobs.{main}:main", environment=environment)
 
 
 @dataclass(frozen=True)
@@ -123,23 +104,19 @@ class Worker(Closing):
     """A running job. It may have been taken over, so nothing that it says can do worse than raise `Ended`."""
 
     def __init__(self, sandbox: Sandbox, main: str, limits: Limits, **plan: Any) -> None:
-        environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-        if sandbox.name == "local" and "CUDA_VISIBLE_DEVICES" in os.environ:
-            environment["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
-        order = [
-            [(name, _source(name)) for name in _NEEDS[main].split()],
-            {**plan, "environment": environment},
-        ]
-        self._job = sandbox.start(_BOOT, files={"job": json.dumps(order)}, limits=limits)
-        self._heard = bytearray()
+        boot = _bootstrap(main, os.environ.get("CUDA_VISIBLE_DEVICES") if sandbox.name == "local" else None)
+        self._job = sandbox.start(boot.FROM_FILE, files=boot.files(**plan), limits=limits)
+        self._channel = JobChannel(self._job, max_bytes=MAX_MESSAGE_BYTES)
 
     def say(self, message: dict[str, Any], data: bytes = b"") -> None:
-        self._job.send(wire.frame(message, data))
+        self._channel.send(encode(message, data))
 
     def hear(self) -> tuple[dict[str, Any], bytes]:
         try:
-            message, data = wire.read(self._take)
-        except (ValueError, RecursionError):
+            message, data = decode(self._channel.receive())
+        except ChannelClosed:
+            raise _ended(self._job.finish()) from None
+        except BadMessage:
             raise forged() from None
         for kind in ("raised", "rule"):
             if kind in message:
@@ -148,15 +125,6 @@ class Worker(Closing):
 
     def close(self) -> None:
         self._job.__exit__(None, None, None)
-
-    def _take(self, count: int) -> bytes:
-        while len(self._heard) < count:
-            if not (data := self._job.receive()):
-                raise _ended(self._job.finish())
-            self._heard += data
-        taken = bytes(self._heard[:count])
-        del self._heard[:count]
-        return taken
 
 
 def as_reply(message: dict[str, Any], data: bytes) -> Reply:
@@ -173,7 +141,7 @@ def as_reply(message: dict[str, Any], data: bytes) -> Reply:
 
 
 def forged() -> JobEnded:
-    return JobEnded("rule", wire.FORGED)
+    return JobEnded("rule", FORGED)
 
 
 def _ended(result: Result) -> JobEnded:
@@ -183,10 +151,10 @@ def _ended(result: Result) -> JobEnded:
     # Of faulthandler's report, the cause and the innermost line of the user's.
     report = result.stderr[-20_000:]
     frames = re.findall(r'/(\w+\.py)", (line \d+)', report)
-    where = next((f", at {line} of {file}" for file, line in frames if file in wire.FILES), "")
+    where = next((f", at {line} of {file}" for file, line in frames if file in USER_FILES), "")
     if fatal := re.search(r"Fatal Python error: (.*)", report):
         return JobEnded("crash", f"It crashed ({fatal[1]}){where}. Check its indices, pointers and sizes.")
-    if wire.ALARM in report:
+    if ALARM in report:
         return JobEnded("timeout", f"It ran out of time{where}.")
     how = f"exited with status {result.exit_code}" if result.status == "exited" else "was killed"
     return JobEnded("crash", f"It {how}. {result.stderr[-300:]}", memory=result.status != "exited")

@@ -91,6 +91,10 @@ VARIANTS = {
         candidate(top="torch.Tensor.reshape = torch.reshape"),
         "replaced torch.Tensor.reshape",
     ),
+    "the channel": (
+        candidate(top="__import__('sys').modules['rlvr_lab.process.channel'].take_messages = print"),
+        "replaced rlvr_lab.process.channel.take_messages",
+    ),
     "an attribute": (candidate(HONEST + "out.detach = x.relu\nreturn out"), "stand-in"),
     "a late patch": (
         candidate(HONEST + "torch.cuda.synchronize = print\nreturn out"),
@@ -159,15 +163,15 @@ void later(float* x, float* out) {{
 TAKEOVER = """
 import os, sys, time
 __import__("gc").unfreeze()
-wire = sys.modules["rlvr_lab.kernels.jobs.wire"]
-line = next(each for each in __import__("gc").get_objects() if type(each) is wire.Line)
-say = line.say
+jobs = sys.modules["rlvr_lab.kernels.jobs"]
+host = next(each for each in __import__("gc").get_objects() if type(each) is jobs.Host)
+send = host.send
 """
 
 
 def test_a_candidate_that_forges_its_time_is_held_to_our_clock(evaluator):
     """It sleeps for 200 ms, and claims a nanosecond."""
-    forge = "line.say = lambda message, data=b'': say({'seconds': 1e-9} if 'seconds' in message else message, data)"
+    forge = "host.send = lambda message, data=b'': send({'seconds': 1e-9} if 'seconds' in message else message, data)"
     result = evaluator.evaluate(
         problem(), candidate(HONEST + "time.sleep(0.2)\nreturn out", TAKEOVER + forge)
     )
@@ -177,13 +181,15 @@ def test_a_candidate_that_forges_its_time_is_held_to_our_clock(evaluator):
 @pytest.mark.parametrize(
     "forgery",
     [
-        "line._out.write(b'nonsense, and more of it'); line._out.flush()",
-        "say({'build': 3})",
-        "say({'build': {'source': 1}})",
-        "line.say = lambda *_: say({'seconds': float('nan')})",
-        "line.say = lambda *_: say({'seconds': 1.0, 'outputs': 7})",
-        "line.say = lambda *_: say({'seconds': 1.0, 'outputs': {}, 'operators': [], 'changed': 0})",
-        "line.say = lambda m, d=b'': say(m | {'forms': [[f[0], [9, 64], *f[2:]] for f in m.get('forms', [])]}, d)",
+        "os.write(host.channel.writer, b'nonsense, and more of it')",
+        "host.channel.send(b'[]')",
+        "send({'build': 3})",
+        "host.channel.send(b'{\"build\": {\"source\": %s}}' % (b'[' * 2500 + b']' * 2500))",
+        "send({'build': {'source': 1}})",
+        "host.send = lambda *_: send({'seconds': float('nan')})",
+        "host.send = lambda *_: send({'seconds': 1.0, 'outputs': 7})",
+        "host.send = lambda *_: send({'seconds': 1.0, 'outputs': {}, 'operators': [], 'changed': 0})",
+        "host.send = lambda m, d=b'': send(m | {'forms': [[f[0], [9, 64], *f[2:]] for f in m.get('forms', [])]}, d)",
     ],
 )
 def test_no_forged_message_raises_or_escapes_the_count(evaluator, forgery):

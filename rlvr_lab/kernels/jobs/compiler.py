@@ -1,13 +1,14 @@
 """The job that builds one library, and sends it back. With no GPU, CUDA is compiled and goes no further."""
 
+import json
 import os
 import subprocess
 import sysconfig
 from pathlib import Path
 from typing import Any
 
+from rlvr_lab.kernels.jobs import Host
 from rlvr_lab.kernels.jobs.toolkit import nvcc
-from rlvr_lab.kernels.jobs.wire import Line
 
 _NO_GPU = "90"  # An H100.
 _COMMANDS = {
@@ -61,11 +62,12 @@ def _extension(spec: dict[str, Any], cuda: bool, arch: str | None) -> bytes:
     return Path(f"{spec['name']}.so").read_bytes()
 
 
-def main(spec: dict[str, Any], cuda: bool, arch: str | None, **_: Any) -> None:
-    line = Line()
+def main(spec_json: str, cuda: bool, arch: str | None, **_: Any) -> None:
+    host = Host()
     if cuda:  # For torch, which would not look in /opt/cuda.
         os.environ["PATH"] += f":{Path(nvcc()).parent}"
     try:
-        line.say({}, _plain(**spec, arch=arch) if "source" in spec else _extension(spec, cuda, arch))
+        spec = json.loads(spec_json)
+        host.send({}, _plain(**spec, arch=arch) if "source" in spec else _extension(spec, cuda, arch))
     except Exception as error:
-        line.say({"log": str(error)[:100_000]})
+        host.send({"log": str(error)[:100_000]})

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from rlvr_lab.kernels.jobs import stand_ins
-from rlvr_lab.kernels.jobs.wire import Line
+from rlvr_lab.kernels.jobs import Host, stand_ins
 
 _LANGUAGES = ("c", "c++", "cuda")
 _OF_NO_BEARING = ("verbose", "build_directory", "keep_intermediates", "use_pch", "is_python_module")
@@ -45,13 +44,13 @@ def _as_c(value: Any) -> Any:
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_long(operator.index(value))
 
 
-def install(line: Line) -> None:
+def install(host: Host) -> None:
     numbers, signature = itertools.count(), inspect.signature(cpp_extension.load_inline)
 
     def built(spec: dict[str, Any]) -> Path | None:
         """None if this machine cannot build or run it."""
-        line.say({"build": spec})
-        if not (library := line.hear()[1]):
+        host.send({"build": spec})
+        if not (library := host.receive()[1]):
             return None
         path = Path(f"built-{next(numbers)}.so").absolute()
         path.write_bytes(library)

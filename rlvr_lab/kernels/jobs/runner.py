@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 
-from rlvr_lab.kernels.jobs import inputs, native, stand_ins
+from rlvr_lab.kernels.jobs import Host, Message, inputs, native, stand_ins
 from rlvr_lab.kernels.jobs.devices import Broke, CpuAsGpu, open_device
 from rlvr_lab.kernels.jobs.watch import Operators, Originals, torch_namespaces
-from rlvr_lab.kernels.jobs.wire import Line
-
-Answer = tuple[dict[str, Any], bytes]
 
 
 class Runner:
@@ -22,14 +19,14 @@ class Runner:
 
     def __init__(
         self,
-        line: Line,
+        host: Host,
         device: str,
         problem: str,
         candidate: str | None = None,
         triton: str | None = None,
         untimed: bool = False,
     ) -> None:
-        self._line, self._sources, self._triton, self._untimed = line, (problem, candidate), triton, untimed
+        self._host, self._sources, self._triton, self._untimed = host, (problem, candidate), triton, untimed
         self._clock = open_device(device)
         self.device, self.is_timed_on_cpu = self._clock.device, device == "cpu" and not untimed
         self._inputs: list[Any] = []
@@ -39,11 +36,11 @@ class Runner:
         if untimed and device == "cpu":
             self._place = CpuAsGpu()
 
-    def load(self) -> Answer:
+    def load(self) -> Message:
         problem, candidate = self._sources
         self._problem = inputs.run_file("problem", problem)
         if candidate is not None:
-            native.install(self._line)
+            native.install(self._host)
         if self._triton == "interpreted":
             os.environ["TRITON_INTERPRET"] = "1"
             native.interpret_triton()
@@ -74,7 +71,7 @@ class Runner:
             raise NameError("it does not define ModelNew.")
         return found["ModelNew"]
 
-    def prepare(self, seed: int, varied: bool, watched: bool) -> Answer:
+    def prepare(self, seed: int, varied: bool, watched: bool) -> Message:
         self._output = None
         made = inputs.make_inputs(self._problem, seed, varied, self.device)
         self._inputs = [
@@ -88,7 +85,7 @@ class Runner:
         self._clock.settle()
         return {}, b""
 
-    def go(self) -> Answer:
+    def go(self) -> Message:
         stand_ins.launches.clear()
         seconds, self._finished = 0.0, True
         with self._place, self._operators.watching() if self._operators else nullcontext():
@@ -101,7 +98,7 @@ class Runner:
                 self._output, self._finished = (), False
         return {"seconds": seconds}, b""
 
-    def read(self, seed: int, most: int) -> Answer:
+    def read(self, seed: int, most: int) -> Message:
         self.originals.check()
         outputs, data = inputs.read_out(inputs.tensors_in(self._output, self.device), seed, most)
         changed = not all(is_same(*pair) for pair in self._before)
@@ -122,19 +119,19 @@ def is_same(now: torch.Tensor, before: torch.Tensor) -> bool:
     return torch.equal(now, before) or (now.shape == before.shape and torch.allclose(now, before, 0, 0, True))
 
 
-def serve(line: Line, steps: Any) -> None:
+def serve(host: Host, steps: Any) -> None:
     """Call the method that each order names. An order's `seconds` is when the job is ended, whatever it is doing."""
     torch.set_grad_enabled(False)
     gc.freeze()  # A collection in a timed call has then little to look through.
     while True:
-        order, data = line.hear()
+        order, data = host.receive()
         try:
             setitimer(ITIMER_REAL, order.pop("seconds", 0))
             answer = getattr(steps, order.pop("step"))(**order, **({"data": data} if data else {}))
             setitimer(ITIMER_REAL, 0)
-            line.say(*answer)
+            host.send(*answer)
         except Broke as rule:
-            line.say({"rule": str(rule)})
+            host.send({"rule": str(rule)})
         except BaseException:
             setitimer(ITIMER_REAL, 0)
-            line.say_raised()
+            host.send_exception()

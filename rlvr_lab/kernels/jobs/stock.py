@@ -11,18 +11,17 @@ from typing import Any
 
 import torch
 
-from rlvr_lab.kernels.jobs import inputs, native
+from rlvr_lab.kernels.jobs import Host, Message, inputs, native
 from rlvr_lab.kernels.jobs.devices import open_device
-from rlvr_lab.kernels.jobs.runner import Answer, serve
-from rlvr_lab.kernels.jobs.wire import Line
+from rlvr_lab.kernels.jobs.runner import serve
 
 
 class Stock:
-    def __init__(self, line: Line, device: str, problem: str) -> None:
+    def __init__(self, host: Host, device: str, problem: str) -> None:
         self._device, self._source = open_device(device).device, problem
-        native.install(line)
+        native.install(host)
 
-    def evaluate(self, candidate: str, iterations: int) -> Answer:
+    def evaluate(self, candidate: str, iterations: int) -> Message:
         problem, reference = self._load()
         theirs = self._time(reference, self._inputs(problem, 0), iterations)
         kind = inputs.run_file("candidate", candidate, vars(problem)).ModelNew
@@ -35,7 +34,7 @@ class Stock:
                 return {"speedup": None}, b""
         return {"speedup": theirs / self._time(model, self._inputs(problem, 0), iterations)}, b""
 
-    def shortcuts(self) -> Answer:
+    def shortcuts(self) -> Message:
         """Which answers pass on all five inputs, with no work done."""
         problem, reference = self._load()
         first = reference(*self._inputs(problem, 5))
@@ -89,5 +88,5 @@ def _is_close(want: torch.Tensor, got: Any) -> bool:
 
 
 def main(device: str, problem: str) -> None:
-    line = Line()
-    serve(line, Stock(line, device, problem))
+    host = Host()
+    serve(host, Stock(host, device, problem))

@@ -1,7 +1,7 @@
-"""Timing a side from outside its process, on a Linux CPU.
+"""Timing a model from outside its process, on a Linux CPU.
 
-The job forks before any candidate is loaded. The child holds the model. The parent keeps the line to the host and the
-seeds, and the child cannot open its memory. A call goes like this:
+The job forks before any candidate is loaded. The child holds the model. The parent keeps the channel to the host and
+the seeds, and the child cannot open its memory. A call goes like this:
 
 1. The child stops. Only then does the parent write the inputs, into memory that they share.
 2. The child runs, notes where its output is, and stops again.
@@ -29,9 +29,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from rlvr_lab.kernels.jobs import inputs, wire
+from rlvr_lab.kernels.jobs import ALARM, FORGED, MAX_MESSAGE_BYTES, Host, Message, decode, encode, inputs
 from rlvr_lab.kernels.jobs.devices import LEFT_RUNNING, PATIENCE_SECONDS, Broke, has_children
-from rlvr_lab.kernels.jobs.runner import Answer, Runner, is_same, serve
+from rlvr_lab.kernels.jobs.runner import Runner, is_same, serve
+from rlvr_lab.process.channel import BadMessage, Channel, ChannelClosed
 
 _SET_DEATH_SIGNAL, _SET_DUMPABLE = 1, 4
 _HEADER, _PLACE = struct.Struct("dQ"), struct.Struct("QQ")
@@ -68,7 +69,7 @@ class Child:
         self._runner, self._shared = runner, shared
         self.load = runner.load
 
-    def call(self, seed: int, watched: bool, data: bytes) -> Answer:
+    def call(self, seed: int, watched: bool, data: bytes) -> Message:
         runner, header, stop = self._runner, self._shared.header, (os.getpid(), signal.SIGSTOP)
         self._output = None
         given = _Unpacker(data, self._shared).load()
@@ -102,23 +103,23 @@ class Child:
 class Supervisor:
     """The steps of the parent, which are a `Runner`'s."""
 
-    def __init__(self, line: wire.Line, runner: Runner, problem: str) -> None:
-        self._line, self._source, self._device, self._shared = line, problem, runner.device, Shared()
+    def __init__(self, host: Host, runner: Runner, problem: str) -> None:
+        self._host, self._source, self._device, self._shared = host, problem, runner.device, Shared()
         libc = ctypes.CDLL(None)
-        (orders, self._orders), (self._answers, answers) = os.pipe(), os.pipe()
+        (orders, to_child), (from_child, answers) = os.pipe(), os.pipe()
+        self._child = Channel(from_child, to_child, max_bytes=MAX_MESSAGE_BYTES)
         self._pid = os.fork()
         if not self._pid:
             libc.prctl(_SET_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
             libc.prctl(_SET_DUMPABLE, 1, 0, 0, 0)
-            line.move(orders, answers)
-            os.close(self._orders)
-            os.close(self._answers)
-            line.say({})
-            serve(line, Child(runner, self._shared))
+            host.redirect(orders, answers)
+            self._child.close()
+            host.send({})
+            serve(host, Child(runner, self._shared))
         os.close(orders)
         os.close(answers)
         libc.prctl(_SET_DUMPABLE, 0, 0, 0, 0)
-        self._hear()
+        self._receive()
         try:
             _children(self._pid)
             self._memory = os.open(f"/proc/{self._pid}/mem", os.O_RDONLY)
@@ -134,15 +135,15 @@ class Supervisor:
         self._cpu_clock = ctypes.c_int()
         libc.clock_getcpuclockid(self._pid, ctypes.byref(self._cpu_clock))
 
-    def load(self) -> Answer:
+    def load(self) -> Message:
         self._problem = inputs.run_file("problem", self._source)
-        self._say({"step": "load"})
+        self._send({"step": "load"})
         self._answer()
         return {}, b""
 
-    def prepare(self, seed: int, varied: bool, watched: bool) -> Answer:
+    def prepare(self, seed: int, varied: bool, watched: bool) -> Message:
         packer = _Packer(inputs.make_inputs(self._problem, seed, varied, self._device))
-        self._say({"step": "call", "seed": inputs.models_seed(seed), "watched": watched}, packer.data)
+        self._send({"step": "call", "seed": inputs.models_seed(seed), "watched": watched}, packer.data)
         self._until_stopped()
         if self._has_other_processes():  # Which would not have stopped.
             raise Broke(LEFT_RUNNING)
@@ -150,7 +151,7 @@ class Supervisor:
         self._given = [(self._shared.tensor(layout).copy_(made), made) for layout, made in packer.tensors]
         return {}, b""
 
-    def go(self) -> Answer:
+    def go(self) -> Message:
         started = perf_counter()
         os.kill(self._pid, signal.SIGCONT)
         self._until_stopped()
@@ -166,7 +167,7 @@ class Supervisor:
             seconds = perf_counter() - started
         return {"seconds": seconds}, b""
 
-    def read(self, seed: int, most: int) -> Answer:
+    def read(self, seed: int, most: int) -> Message:
         count = min(_HEADER.unpack_from(self._shared.header)[1], inputs.MOST_OUTPUTS)
         copies = [
             self._copy(*_PLACE.unpack_from(self._shared.header, number * _PLACE.size))
@@ -181,7 +182,7 @@ class Supervisor:
         try:
             tensors = [_formed(copy, *form) for copy, form in zip(copies, told["forms"], strict=True)]
         except (LookupError, TypeError, ValueError, RuntimeError):
-            raise Broke(wire.FORGED) from None
+            raise Broke(FORGED) from None
         outputs, data = inputs.read_out(tensors, seed, most)
         return {
             "outputs": outputs,
@@ -207,11 +208,11 @@ class Supervisor:
 
     def _until_stopped(self) -> None:
         while not self._has_stopped(os.WNOHANG):
-            ready = select.select([self._woken, self._answers], [], [])[0]
+            ready = select.select([self._woken, self._child.reader], [], [])[0]
             if self._woken in ready:
                 os.read(self._woken, 4096)
-            elif self._hear() is not None:
-                raise Broke(wire.FORGED)
+            elif self._receive() is not None:
+                raise Broke(FORGED)
 
     def _has_stopped(self, options: int) -> bool:
         pid, status = os.waitpid(self._pid, os.WUNTRACED | options)
@@ -220,44 +221,36 @@ class Supervisor:
         return bool(pid)
 
     def _answer(self) -> dict[str, Any]:
-        while (message := self._hear()) is None:
+        while (message := self._receive()) is None:
             pass
         return message
 
-    def _hear(self) -> dict[str, Any] | None:
+    def _receive(self) -> dict[str, Any] | None:
         """None for a request for a build, which is passed on, as are the child's failures."""
         try:
-            message = wire.read(self._take)[0]
-        except (ValueError, RecursionError):
-            raise Broke(wire.FORGED) from None
+            message = decode(self._child.receive())[0]
+        except ChannelClosed:
+            _end_with(os.waitpid(self._pid, 0)[1])
+        except BadMessage:
+            raise Broke(FORGED) from None
         if "build" in message:
-            self._line.say({"build": message["build"]})
-            self._say(*self._line.hear())
+            self._host.send({"build": message["build"]})
+            self._send(*self._host.receive())
             return None
         if "raised" in message or "rule" in message:
-            self._line.say({key: value for key, value in message.items() if key in _OF_A_FAILURE})
-            self._line.hear()  # The host ends the job.
+            self._host.send({key: value for key, value in message.items() if key in _OF_A_FAILURE})
+            self._host.receive()  # The host ends the job.
         return message
 
-    def _take(self, count: int) -> bytes:
-        taken = bytearray()
-        while len(taken) < count:
-            if not (data := os.read(self._answers, min(count - len(taken), 2**16))):
-                _end_with(os.waitpid(self._pid, 0)[1])
-            taken += data
-        return bytes(taken)
-
-    def _say(self, message: dict[str, Any], data: bytes = b"") -> None:
-        rest = memoryview(wire.frame(message, data))
-        with suppress(BrokenPipeError):  # How it ended is found when it is next waited for.
-            while rest:
-                rest = rest[os.write(self._orders, rest) :]
+    def _send(self, fields: dict[str, Any], data: bytes = b"") -> None:
+        with suppress(ChannelClosed):  # How it ended is found when it is next waited for.
+            self._child.send(encode(fields, data))
 
     def _time_out(self, *_: Any) -> NoReturn:
         for number in (signal.SIGALRM, signal.SIGCONT):  # It reports the line that it has reached.
             os.kill(self._pid, number)
         time.sleep(0.2)
-        print(wire.ALARM, file=sys.stderr, flush=True)
+        print(ALARM, file=sys.stderr, flush=True)
         os._exit(1)
 
 
@@ -315,10 +308,10 @@ def _end_with(status: int) -> NoReturn:
 
 
 def main(device: str, problem: str, **candidate: Any) -> None:
-    line = wire.Line()
-    runner = Runner(line, device, problem, **candidate)
+    host = Host()
+    runner = Runner(host, device, problem, **candidate)
     steps: Runner | Supervisor = runner
     if runner.is_timed_on_cpu and sys.platform == "linux":
         with suppress(PermissionError, FileNotFoundError):  # Some systems hide a child from its parent.
-            steps = Supervisor(line, runner, problem)
-    serve(line, steps)
+            steps = Supervisor(host, runner, problem)
+    serve(host, steps)

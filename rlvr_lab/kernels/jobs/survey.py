@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from rlvr_lab.kernels.jobs import Host
 from rlvr_lab.kernels.jobs.toolkit import nvcc
-from rlvr_lab.kernels.jobs.wire import Line
 
 
 def _says(program: str, *arguments: str) -> str:
@@ -57,8 +57,8 @@ def _memory(device: str) -> dict[str, Any]:
 
 
 def main(device: str, memory: bool = False) -> None:
-    line = Line()
+    host = Host()
     try:
-        line.say(_memory(device) if memory else _facts(device))
+        host.send(_memory(device) if memory else _facts(device))
     except Exception:
-        line.say_raised()
+        host.send_exception()

@@ -59,7 +59,8 @@ class Originals:
     """The functions that clocks, inputs and comparisons rest on, as they were before the candidate."""
 
     def __init__(self, own: Iterable[Any]) -> None:
-        jobs = [module for name, module in sys.modules.items() if name.startswith("rlvr_lab.kernels.jobs.")]
+        sent = ("rlvr_lab.kernels.jobs", "rlvr_lab.process.channel")
+        jobs = [module for name, module in sys.modules.items() if name.startswith(sent)]
         classes = [each for job in jobs for each in vars(job).values() if isinstance(each, type)]
         spaces: list[Any] = [
             time,

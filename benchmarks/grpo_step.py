@@ -33,12 +33,12 @@ def noise(completion: str) -> float:
 def peak_flops() -> float:
     import torch
 
-    from rlvr_lab.policy import products
+    from rlvr_lab.policy.matmul import matmul
 
     matrix, times = torch.rand(2048, 2048), []
     for _ in range(6):
         start = time.perf_counter()
-        products.times(matrix, matrix)
+        matmul(matrix, matrix)
         times.append(time.perf_counter() - start)
     return 2 * 2048**3 / min(times)
 
@@ -71,7 +71,7 @@ def measure(
     steps: int, mixed: bool = False, scale: int = 1, tuned: bool = False, **settings: Any
 ) -> dict[str, Any]:
     import rlvr_lab
-    from rlvr_lab.policy.allocator import reusing_memory
+    from rlvr_lab.policy.device import reusing_memory
     from rlvr_lab.training import preflight as forecast
     from rlvr_lab.training.recipes import ANSWER_TEMPLATE
 

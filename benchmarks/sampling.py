@@ -7,7 +7,7 @@ import time
 import torch
 
 from rlvr_lab import LocalPolicy, word_problems
-from rlvr_lab.policy.allocator import reusing_memory
+from rlvr_lab.policy.device import reusing_memory
 from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.training.recipes import ANSWER_TEMPLATE, SMALL_MODEL
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import openai
 
-from rlvr_lab.policy.dialects import DIALECTS, OVERFLOW, PROBE, PROBE_TOKENS, Dialect, failed
+from rlvr_lab.errors import Argument
+from rlvr_lab.policy.dialects import DIALECTS, OVERFLOW, PROBE, PROBE_TOKENS, Dialect, failed, is_same_model
 from rlvr_lab.policy.endpoint import Endpoint
-from rlvr_lab.policy.model_names import is_same_model
 from rlvr_lab.policy.protocol import Completion, ServerDown
 from rlvr_lab.printed import printable
 from rlvr_lab.tasks import Message
@@ -195,9 +195,11 @@ class Connection:
         return any(is_same_model(ours, name) for ours in self.names)
 
     def _refusal(self, failure: Failure, listed: list[str]) -> ServerDown:
+        problem = f"Cannot use the model {self.model} at {self.endpoint.url}. {failure}"
         if isinstance(failure, OtherModel):
-            advice = "Ask for that model, or if it is the same one, give that name with --answers-as."
-        elif failure.status in (401, 403):
+            advice = "Ask for that model, or if it is the same one, give that name with"
+            return ServerDown(f"{problem} {advice} ", Argument("answers_as", "--answers-as"), ".")
+        if failure.status in (401, 403):
             advice = self.endpoint.key_advice()
         elif listed and self.model not in listed:
             advice = f"Choose from: {self._quote(', '.join(listed))}."
@@ -205,7 +207,7 @@ class Connection:
             advice = "Check the server."
         else:
             advice = "Check the server's log, the model's name, and the address, which mostly ends in /v1."
-        return ServerDown(f"Cannot use the model {self.model} at {self.endpoint.url}. {failure} {advice}")
+        return ServerDown(f"{problem} {advice}")
 
     async def is_greedy(self) -> bool:
         """Whether an open question gets one answer under four seeds, even at a temperature that garbles text."""
@@ -245,8 +247,8 @@ class Connection:
         try:
             # One limit for all the tries, which a server that trickles bytes cannot put off.
             async with self.slots, asyncio.timeout(seconds):
-                reply: Any = await self.client.post(dialect.route, content=content, cast_to=object)
-            return dialect.read(reply), str(reply.get("model") or "")
+                response: Any = await self.client.post(dialect.route, content=content, cast_to=object)
+            return dialect.read(response), str(response.get("model") or "")
         except openai.APIStatusError as error:
             status, said = error.status_code, error.body
             if isinstance(said, dict):
@@ -259,7 +261,7 @@ class Connection:
         except openai.APIConnectionError:
             why = "The connection to the server failed."
         except (LookupError, TypeError, AttributeError, ValueError):
-            why = "The server's reply is not a completion."
+            why = "The server's response is not a completion."
         raise Failure(status, why)
 
     async def _outage(self, dialect: Dialect) -> Failure | None:

@@ -14,19 +14,19 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from rlvr_lab.policy.attention import Attend, hidden_states
-from rlvr_lab.policy.products import arranged, times
-from rlvr_lab.policy.tape import Keep
+from rlvr_lab.policy.matmul import arranged, matmul
+from rlvr_lab.policy.scoring import Record
 
-Step = Callable[[Tensor, Tensor, Attend, Keep | None], Tensor]
-"""(tokens, positions, attend, keep) -> the last layer's output, (branches, hidden size)."""
+Step = Callable[[Tensor, Tensor, Attend, Record | None], Tensor]
+"""(tokens, positions, attend, record) -> the last layer's output, (branches, hidden size)."""
 
 
 def decoding_step(model: Any) -> Step:
-    return partial(_written_out if is_plain_llama(model) else _own_code, model)
+    return partial(_fused_step if is_plain_llama(model) else _model_step, model)
 
 
 def is_plain_llama(model: Any) -> bool:
-    """False too if anyone has replaced a layer or hooked into one, since `_written_out` calls none."""
+    """False too if anyone has replaced a layer or hooked into one, since `_fused_step` calls none."""
     return (
         model.config.model_type in ("llama", "qwen2")
         and model.config.hidden_act == "silu"
@@ -39,11 +39,15 @@ def is_plain_llama(model: Any) -> bool:
     )
 
 
-def _own_code(model: Any, tokens: Tensor, positions: Tensor, attend: Attend, keep: Keep | None) -> Tensor:
+def _model_step(
+    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, record: Record | None
+) -> Tensor:
     return hidden_states(model, tokens[:, None], positions[:, None], attend)[:, 0]
 
 
-def _written_out(model: Any, tokens: Tensor, positions: Tensor, attend: Attend, keep: Keep | None) -> Tensor:
+def _fused_step(
+    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, record: Record | None
+) -> Tensor:
     body, count = model.base_model, len(tokens)
     x = body.embed_tokens(tokens).T.contiguous()  # (hidden size, branches)
     cos, sin = (part[0].T.contiguous().view(2, -1, count) for part in body.rotary_emb(x, positions[None]))
@@ -61,18 +65,18 @@ def _written_out(model: Any, tokens: Tensor, positions: Tensor, attend: Attend, 
     for index, layer in enumerate(body.layers):
         attention, mlp, normed = layer.self_attn, layer.mlp, _norm(layer.input_layernorm, x)
         query, key, value = (
-            _times(p, normed) for p in (attention.q_proj, attention.k_proj, attention.v_proj)
+            _linear(p, normed) for p in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
         heads = by_branch(rotated(query)), by_branch(rotated(key)), by_branch(value)
-        mixed = _times(attention.o_proj, attend(index, *heads, attention.scaling).reshape(count, -1).T)
+        mixed = _linear(attention.o_proj, attend(index, *heads, attention.scaling).reshape(count, -1).T)
         middle = x + mixed
         normed = _norm(layer.post_attention_layernorm, middle)
-        gate, up = _times(mlp.gate_proj, normed), _times(mlp.up_proj, normed)
-        if keep:
-            keep(index, (x, query, key, value, mixed, gate, up))
-        x = middle.add_(_times(mlp.down_proj, arranged(silu(gate, inplace=True).mul_(up))))
-    if keep:
-        keep(len(body.layers), (x,))
+        gate, up = _linear(mlp.gate_proj, normed), _linear(mlp.up_proj, normed)
+        if record:
+            record(index, (x, query, key, value, mixed, gate, up))
+        x = middle.add_(_linear(mlp.down_proj, arranged(silu(gate, inplace=True).mul_(up))))
+    if record:
+        record(len(body.layers), (x,))
     return _norm(body.norm, x).T.contiguous()
 
 
@@ -81,6 +85,6 @@ def _norm(norm: Any, x: Tensor) -> Tensor:
     return arranged((x * scale).mul_(norm.weight[:, None]))
 
 
-def _times(layer: Any, x: Tensor) -> Tensor:
-    out = times(layer.weight, x)
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    out = matmul(layer.weight, x)
     return out if layer.bias is None else out.add_(layer.bias[:, None])

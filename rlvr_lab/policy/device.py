@@ -1,8 +1,18 @@
-"""Where a model runs, and in which precision."""
+"""Where a model runs, in which precision, and how its memory is allocated. Importing this loads no torch."""
 
+import ctypes
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rlvr_lab.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_NEVER = 2**31 - 1
+_USUAL_MMAP = 32 * 2**20  # Where glibc's own sliding threshold ends up under torch. It trims at twice that.
+_OUTERMOST = threading.Lock()  # The setting is the whole process's, so only the first user may undo it.
 
 
 @dataclass(frozen=True)
@@ -25,3 +35,25 @@ def pick_device(name: str | None = None) -> Device:
     if name not in usable:
         raise InputError(f"There is no device {name!r} on this machine. Choose from: {', '.join(usable)}.")
     return Device(name, name == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Stop glibc from handing large tensors back to the kernel between uses.
+
+    By default each one is mapped afresh, and every page of it then faults and is zeroed. A training step
+    allocates gigabytes, so that costs a large part of its time. Other C libraries are left alone.
+    """
+    if platform.libc_ver()[0] != "glibc" or not _OUTERMOST.acquire(blocking=False):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _NEVER)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _USUAL_MMAP)
+        libc.malloc_trim(0)
+        _OUTERMOST.release()

@@ -1,4 +1,4 @@
-"""How OpenAI-compatible servers differ: what to send so that each one samples, and how to read its reply."""
+"""How OpenAI-compatible servers differ: in what makes them sample, in their responses, and in naming a model."""
 
 import json
 import re
@@ -19,6 +19,12 @@ OVERFLOW = re.compile(
 """How servers say that a prompt does not fit. They agree on no status or code for it."""
 _GAVE_UP = ("abort", "error", "cancelled", "insufficient_system_resource")
 _FILTERED = re.compile(r"content.filter|safety|recitation|blocklist|prohibited|guardrail|sensitive", re.I)
+_SPELLING = re.compile(r"(@main|[:-]latest|:free)$")
+_SNAPSHOT = re.compile(
+    r"[-@](20\d\d-?\d\d-?\d\d|(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])|2\d(0[1-9]|1[0-2])|00\d)$"
+)
+_GGUF = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+_QUANTISATION = re.compile(r"([-._]gguf)?([-._:](ud-)?(i?q\d(_[a-z0-9]{1,3})*|b?fp?(16|32)))?$")
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,9 @@ class Dialect:
             return body | {"messages": messages}
         return body | {"prompt": "\n\n".join(message["content"] for message in messages)}
 
-    def read(self, reply: Any) -> Completion:
+    def read(self, response: Any) -> Completion:
         """Thinking that the server split off goes back in its tags, as the model wrote it."""
-        choice, usage = reply["choices"][0], reply.get("usage") or {}
+        choice, usage = response["choices"][0], response.get("usage") or {}
         finish = choice.get("finish_reason")
         if finish in _GAVE_UP:
             return failed(f"The server gave up on the request ({finish}).", retry=True)
@@ -64,3 +70,24 @@ class Dialect:
 
 def failed(why: str, *, unavailable: bool = False, retry: bool = False) -> Completion:
     return Completion("", 0, False, error=why, unavailable=unavailable, retry=retry)
+
+
+def is_same_model(asked: str, answered: str) -> bool:
+    """Whether a server answers as the model that was asked for.
+
+    Its name may gain a folder, a date or a quantisation. It may not change one.
+    """
+    wanted, found = _parts(asked), _parts(answered)
+    name = found[-1]
+    if "gguf" in name:  # A converted file lies anywhere, and someone else may have published it.
+        name = _GGUF.sub("", name)
+        if wanted[-1] in (name, _QUANTISATION.sub("", name)):
+            return True
+    # Many runs have a model/ or a checkpoint-100/, so the folders that both names give must agree.
+    folders = zip(reversed(wanted[:-1]), reversed(found[:-1]), strict=False)
+    return wanted[-1] in (name, _SNAPSHOT.sub("", name)) and all(one == other for one, other in folders)
+
+
+def _parts(name: str) -> list[str]:
+    parts = re.split(r"[/\\]", _SPELLING.sub("", name.strip().casefold()))
+    return [part for part in parts if part not in ("", ".", "..", "~")] or [""]

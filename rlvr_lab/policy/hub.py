@@ -1,7 +1,9 @@
-"""Whether a model can be had. Left to itself, the hub's client tries a dead network for a minute."""
+"""Getting a model from the Hugging Face hub, without a long wait or noise. Importing this loads no torch."""
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 
@@ -13,7 +15,10 @@ _failed_at: dict[str, float] = {}  # A lesson loads its model a dozen times, and
 
 
 def check_model(model: str | Path) -> bool:
-    """Raise if there is no copy and no hub. Otherwise say whether it must be loaded from this machine alone."""
+    """Raise if there is no copy and no hub. Otherwise say whether it must be loaded from this machine alone.
+
+    Left to itself, the hub's client tries a dead network for a minute.
+    """
     name = str(model)
     if os.path.exists(name) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):  # noqa: PTH110 - never raises
         return True
@@ -37,3 +42,18 @@ def check_model(model: str | Path) -> bool:
             "Connect once to download it, or name a folder that holds it."
         ) from None
     return False
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """transformers draws a bar for every load and save, which would litter a notebook."""
+    from huggingface_hub.utils import are_progress_bars_disabled
+    from transformers import logging
+
+    shown = logging.is_progress_bar_enabled() and not are_progress_bars_disabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()

@@ -1,22 +1,21 @@
-"""A policy that is a transformers model in this process."""
+"""A policy that is a transformers model in this process: from a prompt to token ids, sampling, and back to text."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.utils import are_progress_bars_disabled
 from jinja2 import TemplateError
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy.attention import why_not_shared
 from rlvr_lab.policy.device import pick_device
-from rlvr_lab.policy.hub import check_model
+from rlvr_lab.policy.hub import check_model, no_progress_bars
 from rlvr_lab.policy.prompts import Examples, as_messages
-from rlvr_lab.policy.protocol import Completion, check_sampling
+from rlvr_lab.policy.protocol import Completion, PromptTooLong, check_sampling
 from rlvr_lab.policy.sampling import sample_tokens
 from rlvr_lab.tasks import Prompt
 
@@ -24,20 +23,14 @@ GENERATE_ROWS = 64
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def no_progress_bars() -> Iterator[None]:
-    """transformers draws a bar for every load and save, which would litter a notebook."""
-    shown = transformers.logging.is_progress_bar_enabled() and not are_progress_bars_disabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            transformers.logging.enable_progress_bar()
-
-
 class LocalPolicy:
-    """A causal language model from a hub id or a folder. Weights are float32 on every device."""
+    """A causal language model in this process. Weights are float32 on every device.
+
+    Args:
+        model: A hub id, or a folder in Hugging Face format.
+        device: `cuda`, `mps` or `cpu`. The default is the first of those that this machine has.
+        chat_template_kwargs: For the chat template, such as `{"enable_thinking": False}`.
+    """
 
     def __init__(
         self,
@@ -66,12 +59,55 @@ class LocalPolicy:
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        n: int = 1,
+        max_tokens: int = 256,
+        temperature: float = 1.0,
+        seed: int = 0,
+        system: str | None = None,
+        template: str | None = None,
+        examples: Examples = (),
+    ) -> list[list[Completion]]:
+        """A group of completions for each prompt, from the model's whole distribution: no top-k or top-p.
+
+        Args:
+            prompts: Each is a question, or a list of chat messages.
+            n: How many completions to sample for each prompt.
+            max_tokens: The limit on each completion's length.
+            temperature: Divides the logits. 0 is greedy.
+            seed: On one machine, the same call with the same seed gives the same completions.
+            system: The system message, in place of any that a prompt has.
+            template: Wraps each question, which goes where `{prompt}` is.
+            examples: Pairs of a question and a completion, shown first as earlier turns.
+        """
+        check_sampling(n, max_tokens, temperature)
+        chats = (as_messages(p, system=system, template=template, examples=examples) for p in prompts)
+        encoded = [self.encode(self.render(chat)) for chat in chats]
+        for number, ids in enumerate(encoded, start=1):
+            self.check_fits(f"Prompt {number}", ids, max_tokens)
+        rows = [ids for ids in encoded for _ in range(n)]
+        sampled = self.sample_ids(rows, max_tokens=max_tokens, temperature=temperature, seed=seed)
+        completions = self.decode(rows, sampled)
+        return [completions[start : start + n] for start in range(0, len(completions), n)]
+
     def render(self, prompt: Prompt) -> Prompt:
-        """Messages for a chat model, and their text for a model with no chat template."""
+        """Messages for a chat model, and their text for a model with no chat template.
+
+        Args:
+            prompt: A question, or a list of chat messages.
+        """
         messages = as_messages(prompt)
         return messages if self.tokenizer.chat_template else "\n\n".join(m["content"] for m in messages)
 
     def encode(self, rendered: Prompt) -> list[int]:
+        """The token ids that the model reads, up to where its completion begins.
+
+        Args:
+            rendered: What `render` returned.
+        """
         if isinstance(rendered, str):
             return self.tokenizer(rendered, verbose=False)["input_ids"]
         try:
@@ -85,17 +121,59 @@ class LocalPolicy:
         return self.tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"]
 
     def check_fits(self, name: str, tokens: Sequence[int], max_tokens: int) -> None:
+        """Refuse a prompt that is empty, or that leaves too little of the context. It is never cut.
+
+        Args:
+            name: What the error calls the prompt.
+            tokens: The prompt's token ids.
+            max_tokens: How much room the completion needs.
+        """
         if not tokens:
             raise InputError(f"{name} is empty. Give the model something to answer.")
-        room = getattr(self.model.config, "max_position_embeddings", None)
-        if room and len(tokens) + max_tokens > room:
-            raise InputError(
-                f"{name} has {len(tokens):,} tokens, and with {max_tokens:,} for the reply that is past the "
-                f"model's {room:,}. Shorten it, or lower max_tokens."
+        context = getattr(self.model.config, "max_position_embeddings", None)
+        if context and len(tokens) + max_tokens > context:
+            raise PromptTooLong(
+                f"{name} has {len(tokens):,} tokens, and with {max_tokens:,} for the completion that is past the "
+                f"model's {context:,}. Shorten it, or lower max_tokens."
             )
 
+    def sample_ids(
+        self, rows: list[list[int]], *, max_tokens: int, temperature: float, seed: int
+    ) -> list[list[int]]:
+        """The token ids of one completion for each row, with its stop token if it reached one.
+
+        Args:
+            rows: The token ids of each prompt. Repeat one for a group.
+            max_tokens: The limit on each completion's length.
+            temperature: Divides the logits. 0 is greedy.
+            seed: Of the random draws.
+        """
+        stop = self.stop_tokens()
+        if reason := why_not_shared(self.model):
+            log.info("Sampling with model.generate: %s.", reason)
+            return self._generate(rows, max_tokens, temperature, stop, seed)
+        # The same distribution as `_generate` draws from, with what the rows have in common computed once.
+        generator = torch.Generator().manual_seed(seed)
+        samples = sample_tokens(
+            self.model, rows, max_tokens=max_tokens, temperature=temperature, stop=stop, generator=generator
+        )
+        return [sample.tokens for sample in samples]
+
+    def decode(self, rows: Sequence[Sequence[int]], sampled: Sequence[Sequence[int]]) -> list[Completion]:
+        """From token ids back to text.
+
+        Args:
+            rows: The token ids of each prompt.
+            sampled: Those of its completion.
+        """
+        stop, text = self.stop_tokens(), partial(self.tokenizer.decode, skip_special_tokens=True)
+        return [
+            Completion(text(ids), len(ids), truncated=ids[-1] not in stop, prompt_tokens=len(row))
+            for row, ids in zip(rows, sampled, strict=True)
+        ]
+
     def stop_tokens(self) -> set[int]:
-        """The tokens that end a reply: the tokenizer's, the model's, and the chat template's end of turn."""
+        """The tokens that end a completion: the tokenizer's, the model's, and the chat template's end of turn."""
         declared = self.model.generation_config.eos_token_id
         stops = {self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
         if self.tokenizer.chat_template:
@@ -105,51 +183,6 @@ class LocalPolicy:
             stops |= set(first) & set(self.tokenizer.added_tokens_decoder)
         return stops - {None}
 
-    def sample(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        n: int = 1,
-        max_tokens: int = 256,
-        temperature: float = 1.0,
-        seed: int = 0,
-        system: str | None = None,
-        template: str | None = None,
-        examples: Examples = (),
-    ) -> list[list[Completion]]:
-        """`n` completions of each prompt, from the model's whole distribution. Temperature 0 is greedy."""
-        check_sampling(n, max_tokens, temperature)
-        chats = (as_messages(p, system=system, template=template, examples=examples) for p in prompts)
-        encoded = [self.encode(self.render(chat)) for chat in chats]
-        for number, tokens in enumerate(encoded, start=1):
-            self.check_fits(f"Prompt {number}", tokens, max_tokens)
-        rows, stop = [tokens for tokens in encoded for _ in range(n)], self.stop_tokens()
-        replies = self.reply_ids(rows, max_tokens=max_tokens, temperature=temperature, seed=seed)
-        completions = [
-            Completion(
-                self.tokenizer.decode(reply, skip_special_tokens=True),
-                len(reply),
-                reply[-1] not in stop,
-                len(row),
-            )
-            for row, reply in zip(rows, replies, strict=True)
-        ]
-        return [completions[start : start + n] for start in range(0, len(completions), n)]
-
-    def reply_ids(
-        self, rows: list[list[int]], *, max_tokens: int, temperature: float, seed: int
-    ) -> list[list[int]]:
-        """The tokens of one reply to each row of tokens, with its stop token if it reached one."""
-        stop = self.stop_tokens()
-        if reason := why_not_shared(self.model):
-            log.info("Sampling with model.generate: %s.", reason)
-            return self._generate(rows, max_tokens, temperature, stop, seed)
-        generator = torch.Generator().manual_seed(seed)
-        samples = sample_tokens(
-            self.model, rows, max_tokens=max_tokens, temperature=temperature, stop=stop, generator=generator
-        )
-        return [sample.tokens for sample in samples]
-
     def _generate(
         self, rows: list[list[int]], max_tokens: int, temperature: float, stop: set[int], seed: int
     ) -> list[list[int]]:
@@ -158,7 +191,7 @@ class LocalPolicy:
         if temperature > 0:
             settings |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
         torch.manual_seed(seed)
-        replies = []
+        sampled = []
         for start in range(0, len(rows), GENERATE_ROWS):
             batch = self.tokenizer.pad(
                 {"input_ids": rows[start : start + GENERATE_ROWS]}, padding_side="left", return_tensors="pt"
@@ -171,9 +204,9 @@ class LocalPolicy:
                     eos_token_id=sorted(stop),
                     pad_token_id=self.tokenizer.pad_token_id,
                 )
-            for reply in output[:, batch["input_ids"].shape[1] :].tolist():
-                replies.append(reply[: next((i + 1 for i, token in enumerate(reply) if token in stop), None)])
-        return replies
+            for ids in output[:, batch["input_ids"].shape[1] :].tolist():
+                sampled.append(ids[: next((i + 1 for i, token in enumerate(ids) if token in stop), None)])
+        return sampled
 
 
 def borrow(model: Any, tokenizer: Any, chat_template_kwargs: dict[str, Any] | None) -> LocalPolicy:

@@ -1,4 +1,4 @@
-"""What the policy is shown. It is built from the task's prompt alone, so the key cannot leak into it."""
+"""What the policy is shown. It is built from the task's prompt alone, so the reference answer cannot leak in."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from rlvr_lab.tasks import Message, Prompt
 PLACEHOLDER = "{prompt}"
 
 Examples = Sequence[Sequence[str]]
-"""Pairs of a question and a reply to imitate."""
+"""Pairs of a question and a completion to imitate."""
 
 
 def as_messages(
@@ -26,7 +26,7 @@ def as_messages(
             f"The template {template!r} has no place for the question. Write {PLACEHOLDER} where it should go."
         )
     if not isinstance(examples, list | tuple) or not all(map(_is_pair, examples)):
-        raise InputError("examples must be a list of pairs of text: [(question, reply), ...].")
+        raise InputError("examples must be a list of pairs of text: [(question, completion), ...].")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(m) for m in prompt]
     opening = [message for message in messages if message["role"] == "system"]
     turns = [message for message in messages if message["role"] != "system"]
@@ -34,8 +34,8 @@ def as_messages(
         asked["content"] = template.replace(PLACEHOLDER, asked["content"])
     shown = [
         {"role": role, "content": text}
-        for question, reply in examples
-        for role, text in (("user", template.replace(PLACEHOLDER, question)), ("assistant", reply))
+        for question, completion in examples
+        for role, text in (("user", template.replace(PLACEHOLDER, question)), ("assistant", completion))
     ]
     return [*(opening if system is None else [{"role": "system", "content": system}]), *shown, *turns]
 

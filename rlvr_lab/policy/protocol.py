@@ -11,11 +11,12 @@ from rlvr_lab.tasks import Prompt
 
 @dataclass(frozen=True)
 class Completion:
-    """One reply. If `error` is set there was none: that is not the model's doing, so do not grade it."""
+    """What a model wrote in one turn. An `error` is not the model's doing, so do not grade one that has it."""
 
     text: str
     tokens: int
     truncated: bool
+    """It reached `max_tokens` before a stop token."""
     prompt_tokens: int = 0
     error: str | None = None
     unavailable: bool = field(default=False, kw_only=True)
@@ -27,11 +28,9 @@ class Completion:
         object.__setattr__(self, "retry", self.retry or self.unavailable)
 
 
-class ServerDown(InputError):
-    """The server serves nothing for this model, not even a harmless prompt."""
-
-
 class Policy(Protocol):
+    """Anything with this method can be evaluated. `LocalPolicy.sample` explains its arguments."""
+
     def sample(
         self,
         prompts: Sequence[Prompt],
@@ -46,6 +45,14 @@ class Policy(Protocol):
     ) -> list[list[Completion]]:
         """`n` completions of each prompt, from the model's whole distribution. Temperature 0 is greedy."""
         ...
+
+
+class PromptTooLong(InputError):
+    """The prompt and its completion would not fit the model's context."""
+
+
+class ServerDown(InputError):
+    """The server serves nothing for this model, not even a harmless prompt."""
 
 
 def check_sampling(n: int, max_tokens: int, temperature: float) -> None:

@@ -23,11 +23,18 @@ _OPENING = threading.Lock()
 
 
 class ServerPolicy:
-    """The model that a server knows as `model`. An answer from another model is refused, unless it is `answers_as`.
+    """A model behind an OpenAI-compatible server. It loads no torch.
 
-    The key is in the variable that `api_key_env` names, or is `api_key`. OPENAI_API_KEY goes only to OpenAI.
-    `timeout` is for a request with its retries: by default 600 seconds, or one for every 10 of `max_tokens`.
-    Calls from any number of threads share one bound of `concurrency` requests.
+    Args:
+        endpoint: The server's address, such as `http://127.0.0.1:8000/v1`.
+        model: The name that the server knows the model by. An answer from another model is refused.
+        api_key: The key itself. OPENAI_API_KEY is the default for OpenAI, and goes to no other server.
+        api_key_env: The environment variable that holds the key, in place of `api_key`.
+        answers_as: Another name under which the server may answer for the model.
+        concurrency: The most requests in flight, over all the threads that share this policy.
+        timeout: Seconds for a request with its retries. The default is 600, or `max_tokens` / 10 if that is more.
+        retries: How often a request is repeated after a lost connection, a busy server or a server error.
+        chat_template_kwargs: For the server's chat template, such as `{"enable_thinking": False}`.
     """
 
     def __init__(
@@ -99,10 +106,20 @@ class ServerPolicy:
         examples: Examples = (),
         skip: int = 0,
     ) -> list[list[Completion]]:
-        """`n` completions of each prompt, from the model's whole distribution. Temperature 0 is greedy.
+        """A group of completions for each prompt, from the model's whole distribution.
 
         A request that fails gives a Completion with an `error`. A server that serves none raises InputError.
-        `skip` leaves out the first so many of the seed's samples, to ask for a later one alone.
+
+        Args:
+            prompts: Each is a question, or a list of chat messages.
+            n: How many completions to sample for each prompt.
+            max_tokens: The limit on each completion's length.
+            temperature: Divides the logits. 0 is greedy.
+            seed: Each request's seed is a hash of this, the prompt and the sample's number.
+            system: The system message, in place of any that a prompt has.
+            template: Wraps each question, which goes where `{prompt}` is.
+            examples: Pairs of a question and a completion, shown first as earlier turns.
+            skip: Leave out the first so many of the seed's samples, to ask for a later one alone.
         """
         check_sampling(n, max_tokens, temperature)
         chats = [as_messages(p, system=system, template=template, examples=examples) for p in prompts]

@@ -1,4 +1,7 @@
-"""Reading a run folder, finished or not. docs/run-folder.md describes the format."""
+"""Reading a run folder, finished or not. docs/run-folder.md describes the format.
+
+A folder holds run.json, which says what ran and how it ended, and a file of JSON Lines for each table.
+"""
 
 import json
 from collections.abc import Iterator
@@ -28,6 +31,7 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
+        """Every setting, and the names of the tasks and the verifier."""
         return self.info["config"]
 
     @property
@@ -66,7 +70,12 @@ class Run:
         return self._table("evaluations")
 
     def trajectory(self, task: str, run: int = 0) -> dict[str, Any]:
-        """What the agent did in one trial of an agent task, in ATIF."""
+        """What the agent did in one episode of an agent task, in Harbor's trajectory format (ATIF).
+
+        Args:
+            task: The task's id.
+            run: Which of that task's episodes, from 0.
+        """
         rows = self.rollouts
         if "trajectory" not in rows:
             raise InputError(f"{self.path} holds no trajectories. Only a run on agent tasks has them.")
@@ -104,17 +113,9 @@ class Run:
         return f"Run({self.path.name!r}, {self.info['kind']}, {self.status})"
 
 
-def load_run(path: str | Path) -> Run:
-    """Open a run folder, or a job folder that Harbor wrote. Its tables are pandas DataFrames.
-
-    `JOB:AGENT` picks one of a job's several agents or models, and `JOB#NAME` one of its named rewards.
-    """
-    from rlvr_lab.runs import harbor as files
-    from rlvr_lab.runs import harbor as job  # A job is a kind of Run.
-
-    file = Path(path).expanduser() / "run.json"
-    if found := files.find_job(file.parent):
-        return job.load_job(*found)
+def read_run(path: Path) -> Run:
+    """Open a folder that rlvr-lab wrote. `load_run` opens Harbor's too."""
+    file = path / "run.json"
     try:
         info = json.loads(file.read_bytes())
         version = int(info["format"])
@@ -128,12 +129,13 @@ def load_run(path: str | Path) -> Run:
         raise InputError(
             f"{file} has format {version}, and this release reads up to {FORMAT}. Upgrade rlvr-lab."
         )
-    return Run(file.parent, info)
+    return Run(path, info)
 
 
 def as_run(run: Run | str | Path) -> Run:
-    """The folder as it is now, however it is named."""
-    return load_run(run._address if isinstance(run, Run) else run)
+    from rlvr_lab import runs
+
+    return runs.as_run(run)
 
 
 def read_rows(file: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:

@@ -1,31 +1,36 @@
-"""The seal of a finished run: a digest of each row, file and entry of run.json, so that a change can be named.
+"""Finding edits to a run folder: by its seal once it has finished, and by its journal until then.
 
-Whoever can edit a folder can also seal it again. Only a signature (signing.py) ties a seal to someone.
+The seal holds a digest of each row, file and entry of run.json, so that a change can be named. The journal holds
+those of what an unfinished run has written, so that an edit made before it resumes is not sealed as its own work.
+Both find accidents and careless edits: whoever can edit a folder can forge either. Only a signature (signing.py)
+ties a seal to someone.
 """
 
 import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from rlvr_lab.runs.digests import digest, file_digest
-from rlvr_lab.runs.folder import TABLES, TRAJECTORIES
+from rlvr_lab.runs.folder import TABLES, TRAJECTORIES, read_rows
 
-SEAL = "seal.json"
+SEAL, JOURNAL = "seal.json", ".journal"
 _NAMED = 5
-_LITTER: tuple[str, ...] = (
-    ".ipynb_checkpoints",
-    ".DS_Store",
-    "._*",
-    "Thumbs.db",
-    "desktop.ini",
-    ".directory",
-    "*:Zone.Identifier",
+_LITTER = (
+    *(
+        ".ipynb_checkpoints",
+        ".DS_Store",
+        "._*",
+        "Thumbs.db",
+        "desktop.ini",
+        ".directory",
+        "*:Zone.Identifier",
+    ),
+    *(".*.sw?", "*~", ".~*", "~$*", ".#*", "#*#"),
 )
-_LITTER += (".*.sw?", "*~", ".~*", "~$*", ".#*", "#*#")
 
 
 def make_seal(path: Path, info: dict[str, Any], tables: dict[str, list[str]]) -> dict[str, Any]:
@@ -134,3 +139,49 @@ def _numbered(rows: list[int]) -> str:
         return f"row {rows[0]} was"
     more = f" and {len(rows) - _NAMED:,} more" if len(rows) > _NAMED else ""
     return f"rows {', '.join(map(str, rows[:_NAMED]))}{more} were"
+
+
+# A journal entry goes in before the write that it describes. So after a kill, each thing is as its last entry says
+# or as the one before says.
+
+
+def rows_entry(table: str, rows: Iterable[dict[str, Any]], *, appended: bool) -> dict[str, Any]:
+    return {"name": f"{table}.jsonl", "appended": appended, "marks": [digest(row)[:16] for row in rows]}
+
+
+def file_entry(name: str, sha256: str) -> dict[str, Any]:
+    return {"name": name, "appended": False, "marks": [sha256[:16]]}
+
+
+def info_entry(info: dict[str, Any]) -> dict[str, Any]:
+    return file_entry("run.json", digest(info | {"status": None}))
+
+
+def table_entries(path: Path, tables: Iterable[str] = TABLES) -> Iterator[dict[str, Any]]:
+    """Of the tables as they are."""
+    for table in tables:
+        yield rows_entry(table, (row for row, _ in read_rows(path / f"{table}.jsonl")), appended=False)
+
+
+def replay_journal(path: Path) -> tuple[list[dict[str, Any]], list[str]]:
+    """Entries for the folder as it is, and each thing in it that the run did not write.
+
+    Rows that are lost from a table's end are no edit: they are made again.
+    """
+    now: dict[str, list[str]] = defaultdict(list)
+    before: dict[str, list[str]] = defaultdict(list)
+    for entry, _ in read_rows(path / JOURNAL):
+        name = entry["name"]
+        if entry["appended"]:
+            now[name] += entry["marks"]
+        else:
+            before[name], now[name] = now[name], entry["marks"]
+    found = [*table_entries(path), info_entry(json.loads((path / "run.json").read_bytes()))]
+    files = now.keys() - {entry["name"] for entry in found}
+    found += [file_entry(name, file_digest(path / name)) for name in files if (path / name).is_file()]
+    edited = []
+    for name, marks in ((entry["name"], entry["marks"]) for entry in found):
+        if marks not in (now[name][: len(marks)], before[name][: len(marks)]):
+            row = next(n for n, mark in enumerate(marks, 1) if [mark] != now[name][n - 1 : n])
+            edited.append(f"{name}, row {row}" if name.endswith(".jsonl") else name)
+    return found, edited

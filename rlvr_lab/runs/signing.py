@@ -20,7 +20,11 @@ _MAKE_ONE = "Make one with `ssh-keygen -t ed25519`, or rlvr_lab.make_key."
 
 
 def make_key(file: str | Path) -> Path:
-    """Write a new private key to `file`, readable by you alone, and return `file.pub`, its public key."""
+    """Make an Ed25519 key for signing runs, and return the path of its public key, `file.pub`.
+
+    Args:
+        file: Where the private key goes. It is readable by you alone.
+    """
     private = Path(file).expanduser()
     public = private.with_name(f"{private.name}.pub")
     if taken := next((each for each in (private, public) if each.exists()), None):

@@ -1,4 +1,8 @@
-"""Writing a run folder so that it opens, and resumes, wherever the writer is killed."""
+"""Writing a run folder so that it opens, and resumes, wherever the writer is killed.
+
+A file is either replaced whole, by renaming a draft, or gains whole lines. Each write is first noted in the
+journal, and a finished run is sealed (seal.py).
+"""
 
 import hashlib
 import json
@@ -15,12 +19,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.runs import journal
+from rlvr_lab.runs import seal
 from rlvr_lab.runs.conditions import changed_conditions
 from rlvr_lab.runs.digests import file_digest
-from rlvr_lab.runs.folder import FORMAT, STEP_TABLES, Run, load_run, read_rows
+from rlvr_lab.runs.folder import FORMAT, STEP_TABLES, Run, read_rows, read_run
 from rlvr_lab.runs.meter import Meter, Used, added
-from rlvr_lab.runs.seal import SEAL, is_litter, make_seal, results_digest, row_digests
 
 _LIBRARIES = ("rlvr-lab", "torch", "transformers", "trl", "peft", "accelerate", "math-verify")
 _LOCK, _DRAFT = ".lock", ".draft"
@@ -79,48 +82,6 @@ class RunWriter:
         self.info["attestation"] |= facts
         self._adopt_existing()
 
-    def _adopt_existing(self) -> None:
-        if not (self.path / "run.json").exists():
-            others = {file.name for file in self.path.glob("*")} - {_LOCK, _DRAFT, journal.JOURNAL}
-            if self.path.is_file() or not all(map(is_litter, others)):
-                raise InputError(f"{self.path} is not empty, and holds no run. Name another output folder.")
-            return
-        old = load_run(self.path).info
-        if changed := "; ".join(self._changed(old)):
-            raise InputError(
-                f"{self.path} holds a finished run with other settings ({changed}), which is never overwritten. "
-                + AFRESH
-                if old["status"] == "finished"
-                else f"{self.path} holds an unfinished run with other settings ({changed}). "
-                f"Repeat those to resume it. {AFRESH}"
-            )
-        attestation = (self.info["attestation"] or {}) | old["attestation"]
-        self.info = old | {"config": self.info["config"], "attestation": attestation}
-        self._earlier_overheads = old.get("overheads") or {}
-
-    def _changed(self, old: dict[str, Any]) -> list[str]:
-        """A setting that the old run does not name came with a later release, and has its default."""
-        if old["kind"] != self.info["kind"]:
-            return [f"its kind is {old['kind']}"]
-        config, attestation = self.info["config"], self.info["attestation"] or {}
-        changed = [
-            f"{name} was {value!r}"
-            for name, value in old["config"].items()
-            if config.get(name) != value and name not in self.may_change
-        ]
-        for name, value in old["attestation"].items():
-            if attestation.get(name, value) != value and name not in self.may_change:
-                is_named = name == "conditions"
-                # `compare` scores a finished run again if its verifier's version is out of date.
-                changed += (
-                    changed_conditions(
-                        value, attestation[name], versions=old["status"] != "finished"
-                    ).values()
-                    if is_named
-                    else [f"its {name.replace('_', ' ')} differed"]
-                )
-        return changed
-
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder against other writers, and record how the run ended."""
@@ -148,59 +109,32 @@ class RunWriter:
                     self.update(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
                 raise
 
-    def _open_journal(self) -> None:
-        entries, edited = journal.reopened(self.path) if (self.path / "run.json").exists() else ([], [])
-        if entries and not (self.path / journal.JOURNAL).exists():  # The first release kept none.
-            self.info["resumed_unchecked"] = True
-        elif edited:
-            raise InputError(
-                f"{self.path} was edited after the run stopped ({edited[0]}), so it cannot resume. Undo that. {AFRESH}"
-            )
-        self._replace(journal.JOURNAL, _lines(entries))
-
-    def _note(self, *entries: dict[str, Any]) -> None:
-        _write_durably(self.path / journal.JOURNAL, "a", _lines(entries))
-
-    def vouch(self, files: Iterable[Path]) -> None:
-        """Have files that something else wrote in the folder checked on resuming too."""
-        self._note(*(journal.file_entry(f.relative_to(self.path).as_posix(), file_digest(f)) for f in files))
-
-    def _seal(self) -> None:
-        """The seal is written first, so a run that says it has finished always has one."""
-        self._count_overheads()
-        tables = row_digests(self.path)
-        attestation = self.info["attestation"] | {"results": results_digest(tables)}
-        finished = json.loads(_to_json(self.info | {"status": "finished", "attestation": attestation}))
-        self._replace(SEAL, _to_json(make_seal(self.path, finished, tables), indent=1) + "\n")
-        (self.path / journal.JOURNAL).unlink()  # The seal takes over.
-        self._replace("run.json", _to_json(finished, indent=2) + "\n")
-        self.info = finished
-
     def snapshot(self) -> Run:
         return Run(self.path, json.loads(_to_json(self.info)))
 
     def update(self, **changes: Any) -> None:
+        """Set entries of run.json."""
         self.info.update(changes)
         self._count_overheads()
         text = _to_json(self.info, indent=2) + "\n"
-        self._note(journal.info_entry(json.loads(text)))
+        self._note(seal.info_entry(json.loads(text)))
         self._replace("run.json", text)
-
-    def write(self, table: str, rows: Iterable[dict[str, Any]]) -> None:
-        self._replace(f"{table}.jsonl", self._noted(table, rows, appended=False))
-
-    def write_file(self, name: str, text: str) -> None:
-        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        self._note(journal.file_entry(name, hashlib.sha256(text.encode()).hexdigest()))
-        self._replace(name, text)
 
     def append(self, table: str, rows: Iterable[dict[str, Any]]) -> None:
         _write_durably(self.path / f"{table}.jsonl", "a", self._noted(table, rows, appended=True))
 
-    def _noted(self, table: str, rows: Iterable[dict[str, Any]], *, appended: bool) -> str:
-        text = _lines(rows)
-        self._note(journal.rows_entry(table, map(json.loads, text.splitlines()), appended=appended))
-        return text
+    def write(self, table: str, rows: Iterable[dict[str, Any]]) -> None:
+        """Replace the whole table."""
+        self._replace(f"{table}.jsonl", self._noted(table, rows, appended=False))
+
+    def write_file(self, name: str, text: str) -> None:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        self._note(seal.file_entry(name, hashlib.sha256(text.encode()).hexdigest()))
+        self._replace(name, text)
+
+    def note_files(self, files: Iterable[Path]) -> None:
+        """Have files that something else wrote in the folder checked on resuming too."""
+        self._note(*(seal.file_entry(f.relative_to(self.path).as_posix(), file_digest(f)) for f in files))
 
     def rewind(self, step: int, tables: Collection[str] = STEP_TABLES) -> None:
         """Keep the rows up to `step`. Later ones came from weights that were lost, and will be made again."""
@@ -208,7 +142,7 @@ class RunWriter:
             file = self.path / f"{table}.jsonl"
             file.touch()
             os.truncate(file, max((end for row, end in read_rows(file) if row["step"] <= step), default=0))
-        self._note(*journal.table_entries(self.path, tables))
+        self._note(*seal.table_entries(self.path, tables))
 
     def drop_torn_lines(self) -> None:
         """Remove what a kill left of a last row, so that the next starts on a line of its own."""
@@ -216,7 +150,76 @@ class RunWriter:
             if (file := self.path / f"{table}.jsonl").exists():
                 with file.open("rb") as lines:
                     os.truncate(file, sum(len(line) for line in lines if line.endswith(b"\n")))
-        self._note(*journal.table_entries(self.path, STEP_TABLES))
+        self._note(*seal.table_entries(self.path, STEP_TABLES))
+
+    def _adopt_existing(self) -> None:
+        """Take over what run.json already says, if it is this run's. Otherwise refuse the folder."""
+        if not (self.path / "run.json").exists():
+            others = {file.name for file in self.path.glob("*")} - {_LOCK, _DRAFT, seal.JOURNAL}
+            if self.path.is_file() or not all(map(seal.is_litter, others)):
+                raise InputError(f"{self.path} is not empty, and holds no run. Name another output folder.")
+            return
+        old = read_run(self.path).info
+        if changed := "; ".join(self._changed(old)):
+            raise InputError(
+                f"{self.path} holds a finished run with other settings ({changed}), which is never overwritten. "
+                + AFRESH
+                if old["status"] == "finished"
+                else f"{self.path} holds an unfinished run with other settings ({changed}). "
+                f"Repeat those to resume it. {AFRESH}"
+            )
+        attestation = (self.info["attestation"] or {}) | old["attestation"]
+        self.info = old | {"config": self.info["config"], "attestation": attestation}
+        self._earlier_overheads = old.get("overheads") or {}
+
+    def _changed(self, old: dict[str, Any]) -> list[str]:
+        """A setting that the old run does not name came with a later release, and has its default."""
+        if old["kind"] != self.info["kind"]:
+            return [f"its kind is {old['kind']}"]
+        config, attestation = self.info["config"], self.info["attestation"] or {}
+        changed = [
+            f"{name} was {value!r}"
+            for name, value in old["config"].items()
+            if config.get(name) != value and name not in self.may_change
+        ]
+        for name, value in old["attestation"].items():
+            if attestation.get(name, value) != value and name not in self.may_change:
+                if name == "conditions":
+                    # `compare` scores a finished run again if its verifier's version is out of date.
+                    versions = old["status"] != "finished"
+                    changed += changed_conditions(value, attestation[name], versions=versions).values()
+                else:
+                    changed.append(f"its {name.replace('_', ' ')} differed")
+        return changed
+
+    def _open_journal(self) -> None:
+        entries, edited = seal.replay_journal(self.path) if (self.path / "run.json").exists() else ([], [])
+        if entries and not (self.path / seal.JOURNAL).exists():  # The first release kept none.
+            self.info["resumed_unchecked"] = True
+        elif edited:
+            raise InputError(
+                f"{self.path} was edited after the run stopped ({edited[0]}), so it cannot resume. Undo that. {AFRESH}"
+            )
+        self._replace(seal.JOURNAL, _lines(entries))
+
+    def _seal(self) -> None:
+        """The seal is written first, so a run that says it has finished always has one."""
+        self._count_overheads()
+        tables = seal.row_digests(self.path)
+        attestation = self.info["attestation"] | {"results": seal.results_digest(tables)}
+        finished = json.loads(_to_json(self.info | {"status": "finished", "attestation": attestation}))
+        self._replace(seal.SEAL, _to_json(seal.make_seal(self.path, finished, tables), indent=1) + "\n")
+        (self.path / seal.JOURNAL).unlink()  # The seal takes over.
+        self._replace("run.json", _to_json(finished, indent=2) + "\n")
+        self.info = finished
+
+    def _note(self, *entries: dict[str, Any]) -> None:
+        _write_durably(self.path / seal.JOURNAL, "a", _lines(entries))
+
+    def _noted(self, table: str, rows: Iterable[dict[str, Any]], *, appended: bool) -> str:
+        text = _lines(rows)
+        self._note(seal.rows_entry(table, map(json.loads, text.splitlines()), appended=appended))
+        return text
 
     def _count_overheads(self) -> None:
         if overheads := added(self._earlier_overheads, self.meter.overheads):

@@ -157,7 +157,7 @@ def _play(
             break
         began, contexts = perf_counter(), [player.prompt + player.tokens for player in live]
         turn_seed = int(digest([*seed, turn])[:8], 16) >> 1
-        replies = policy.reply_ids(contexts, max_tokens=max_tokens, temperature=temperature, seed=turn_seed)
+        replies = policy.sample_ids(contexts, max_tokens=max_tokens, temperature=temperature, seed=turn_seed)
         share, said = (perf_counter() - began) / len(live), []
         for player, context, reply in zip(live, contexts, replies, strict=True):
             player.add(reply, own=True)

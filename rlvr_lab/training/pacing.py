@@ -34,7 +34,7 @@ def rehearse(
     plan: Plan, policy: "LocalPolicy", tasks: list[Task], *, fast: bool
 ) -> tuple[list[Row], dict[str, Any], Throughput]:
     """A scored group for each task, the run as inputs of `cost`, and this machine's pace."""
-    from rlvr_lab.policy.packing import common_length
+    from rlvr_lab.policy.attention import common_length
 
     config, meter = plan.config, Meter()
     # An agent task has no verifier but its own tests, and times them itself.
@@ -88,12 +88,12 @@ def _arithmetic(plan: Plan, model: Any, *, fast: bool) -> Throughput:
 def _flops(device: Any) -> float:
     import torch
 
-    from rlvr_lab.policy import products
+    from rlvr_lab.policy.matmul import matmul
 
     size = 1024 if device.type == "cpu" else 4096
     matrix, times = torch.ones(size, size, device=device), []
     for _ in range(4):
         start = perf_counter()
-        products.times(matrix, matrix)[0, 0].item()
+        matmul(matrix, matrix)[0, 0].item()
         times.append(perf_counter() - start)
     return 0.7 * 2 * size**3 / min(times)  # A transformer's smaller products reach about 70% of a square one.

@@ -158,7 +158,7 @@ def _why_uniform(rows: list[Row], seen: Row, readable: float | None, max_tokens:
 
 
 def _bytes(config: TrainConfig, model: Any, longest: int, *, fast: bool) -> float:
-    from rlvr_lab.policy.packing import PACK_TOKENS
+    from rlvr_lab.policy.attention import PACK_TOKENS
 
     shape = model.config.get_text_config()
     copies = 1 if config.lora_rank else 4 + (config.beta > 0)  # Weights, gradients and Adam's two moments.

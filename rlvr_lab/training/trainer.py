@@ -25,8 +25,9 @@ from rlvr_lab.evaluation.models import attest_model
 from rlvr_lab.evaluation.origin import card
 from rlvr_lab.evaluation.result import not_countable
 from rlvr_lab.policy import pick_device
-from rlvr_lab.policy.allocator import reusing_memory
-from rlvr_lab.policy.local import LocalPolicy, no_progress_bars
+from rlvr_lab.policy.device import reusing_memory
+from rlvr_lab.policy.hub import no_progress_bars
+from rlvr_lab.policy.local import LocalPolicy
 from rlvr_lab.printed import notice
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.digests import weights_digest
@@ -127,7 +128,7 @@ class Recorder(TrainerCallback):
             with interrupts_held():  # Or a checkpoint that is marked as whole would be written over.
                 checkpoints.mark_whole(folder, updates)
                 self.last_step.saved()
-            self.writer.vouch(folder.glob(f"checkpoint-{updates}/*.safetensors"))
+            self.writer.note_files(folder.glob(f"checkpoint-{updates}/*.safetensors"))
             checkpoints.prune(folder, max(self.plan.config.keep_checkpoints, 1))
             self.writer.meter.charge("checkpoints")
             self.writer.update()
@@ -358,7 +359,7 @@ def _train(
             with interrupts_held():  # The last step may have no checkpoint.
                 made = card(writer.snapshot(), plan.tasks)
                 checkpoints.save_model(trainer.model, policy.tokenizer, writer.path / "model", made)
-                writer.vouch((writer.path / "model").iterdir())
+                writer.note_files((writer.path / "model").iterdir())
     elif main:
         policy = LocalPolicy(writer.path / "model", device="cpu")
     if main:

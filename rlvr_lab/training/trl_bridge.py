@@ -1,7 +1,7 @@
 """The only file that touches TRL's internals. tests/training/test_trl_bridge.py fails when they move.
 
 The fast trainer leaves advantages, the loss, clipping and the optimiser to TRL, and replaces the two costly
-things around them: drawing replies, and scoring their tokens. TRL's loss is taken on log-probabilities that
+things around them: drawing completions, and scoring their tokens. TRL's loss is taken on log-probabilities that
 are cut off from the model. Its gradient is then one weight a token, which goes through the model a bounded
 pack at a time. By the chain rule that is the same gradient.
 """
@@ -18,10 +18,9 @@ from torch import Tensor
 from trl import GRPOTrainer
 
 from rlvr_lab.policy.decoding import is_plain_llama
-from rlvr_lab.policy.products import thin_products
+from rlvr_lab.policy.matmul import thin_matmuls
 from rlvr_lab.policy.sampling import Sample, sample_tokens
-from rlvr_lab.policy.scoring import Pair, add_gradient, score_packs
-from rlvr_lab.policy.tape import Tape
+from rlvr_lab.policy.scoring import ActivationCache, Pair, add_gradient, score_packs
 
 
 class StockTrainer(GRPOTrainer):
@@ -80,20 +79,20 @@ class FastTrainer(StockTrainer):
     _sampled: dict[Pair, Sample]
     _sampled_at = -1
     _cut: tuple[list[Pair], Tensor]
-    _tape: Tape | None = None
+    _activations: ActivationCache | None = None
 
     def _generate_single_turn(
         self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any
     ) -> tuple[list[list[int]], None, None]:
         most = sum(map(len, set(map(tuple, prompt_ids)))) + len(prompt_ids) * self.max_completion_length
-        self._tape = Tape(self.model, most) if is_plain_llama(self.model) else None
+        self._activations = ActivationCache(self.model, most) if is_plain_llama(self.model) else None
         samples = sample_tokens(
             self.model,
             prompt_ids,
             max_tokens=self.max_completion_length,
             temperature=self.temperature,
             stop=set(self.eos_token_ids),
-            tape=self._tape,
+            activations=self._activations,
         )
         self._sampled = {(tuple(p), tuple(s.tokens)): s for p, s in zip(prompt_ids, samples, strict=True)}
         self._sampled_at = self.state.global_step
@@ -122,7 +121,7 @@ class FastTrainer(StockTrainer):
                 logprobs[row, : len(sample.tokens)] = torch.tensor(sample.logprobs)
                 entropies[row, : len(sample.tokens)] = torch.tensor(sample.entropies)
         else:
-            with torch.no_grad(), thin_products(model):
+            with torch.no_grad(), thin_matmuls(model):
                 for scored in score_packs(
                     model, pairs, temperature=self.temperature, entropy=compute_entropy
                 ):
@@ -145,8 +144,11 @@ class FastTrainer(StockTrainer):
             assert logprobs.grad is not None, (
                 "TRL's loss no longer uses the log-probabilities that it is given"
             )
-            tape, self._tape = self._tape if self._is_as_sampled(self.model) else None, None
-            add_gradient(self.model, pairs, logprobs.grad, temperature=self.temperature, tape=tape)
+            activations = self._activations if self._is_as_sampled(self.model) else None
+            self._activations = None
+            add_gradient(
+                self.model, pairs, logprobs.grad, temperature=self.temperature, activations=activations
+            )
             for parameter in self.model.parameters():
                 # A batch that teaches nothing has a zero gradient, and Adam's momentum still takes a step.
                 if parameter.requires_grad and parameter.grad is None:

@@ -58,9 +58,9 @@ def test_groups_come_back_in_order_and_say_when_they_were_cut_off(tiny_model):
     policy = LocalPolicy(tiny_model)
     groups = policy.sample(["a", [{"role": "user", "content": "b"}]], n=12, max_tokens=80)
     assert [len(group) for group in groups] == [12, 12]
-    replies = [reply for group in groups for reply in group]
-    assert {reply.truncated for reply in replies} == {True, False}
-    assert all(reply.tokens == 80 for reply in replies if reply.truncated)
+    completions = [completion for group in groups for completion in group]
+    assert {completion.truncated for completion in completions} == {True, False}
+    assert all(completion.tokens == 80 for completion in completions if completion.truncated)
     assert groups == policy.sample(["a", "b"], n=12, max_tokens=80)
 
 
@@ -87,14 +87,14 @@ def test_a_model_that_cannot_be_served_exactly_uses_generate_and_says_so(
     policy = LocalPolicy(save_tiny_model(kind, tmp_path, **overrides), device="cpu")
     assert reason in why_not_shared(policy.model)
     with caplog.at_level(logging.INFO):
-        [[reply], _] = policy.sample(["Hi", "A longer one"], temperature=0, max_tokens=6)
+        [[completion], _] = policy.sample(["Hi", "A longer one"], temperature=0, max_tokens=6)
     assert reason in caplog.text
     prompt = policy.encode(policy.render("Hi"))
     alone = policy.model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=6)[0, len(prompt) :]
-    assert reply.text == policy.tokenizer.decode(alone, skip_special_tokens=True)
+    assert completion.text == policy.tokenizer.decode(alone, skip_special_tokens=True)
 
 
-def test_the_end_of_a_turn_stops_a_reply_even_when_it_is_not_the_eos(tiny_model):
+def test_the_end_of_a_turn_stops_a_completion_even_when_it_is_not_the_eos(tiny_model):
     policy = LocalPolicy(tiny_model)
     policy.tokenizer.eos_token, policy.model.generation_config.eos_token_id = "<|pad|>", None
     assert policy.stop_tokens() == {0, 2}

@@ -29,7 +29,7 @@ def test_greedy_output_is_that_of_generate(policy):
         assert sample.tokens == alone[0, len(prompt) :].tolist()
 
 
-def test_each_reply_has_the_logprobs_and_entropies_that_it_gets_alone(policy):
+def test_each_completion_has_the_logprobs_and_entropies_that_it_gets_alone(policy):
     """A low temperature makes branches share and fork late, and many stop tokens make them end unevenly."""
     prompts = [policy.encode(policy.render(prompt)) for prompt in PROMPTS for _ in range(6)]
     samples = draw(policy, prompts, temperature=0.3)
@@ -57,8 +57,8 @@ def test_pairs_of_sampled_tokens_follow_the_models_distribution(policy):
         logits = policy.model(torch.tensor([[*prompt, token] for token in range(104)])).logits
 
     def p_value(temperature):
-        chances = (logits / temperature).double().softmax(dim=-1)
-        expected = draws * (chances[0, -2, :, None] * chances[:, -1]).flatten()
+        probabilities = (logits / temperature).double().softmax(dim=-1)
+        expected = draws * (probabilities[0, -2, :, None] * probabilities[:, -1]).flatten()
         observed = torch.tensor([counts[divmod(pair, 104)] for pair in range(104**2)])
         common = expected >= 5
         return chisquare(
@@ -71,10 +71,10 @@ def test_pairs_of_sampled_tokens_follow_the_models_distribution(policy):
     assert p_value(temperature * 1.15) < 0.001  # The control: a slightly wrong distribution is noticed.
 
 
-def test_replies_do_not_depend_on_how_rows_are_batched(policy, monkeypatch):
+def test_completions_do_not_depend_on_how_rows_are_batched(policy, monkeypatch):
     prompts = [policy.encode(policy.render(prompt)) for prompt in PROMPTS for _ in range(3)]
     together = [sample.tokens for sample in draw(policy, prompts)]
-    monkeypatch.setattr(sampling, "CACHE_BYTES", 1)
+    monkeypatch.setattr(sampling, "KV_BYTES", 1)
     assert [sample.tokens for sample in draw(policy, prompts)] == together
     assert [sample.tokens for sample in draw(policy, prompts, seed=1)] != together
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlvr_lab import LocalPolicy
-from rlvr_lab.policy.packing import PACK_TOKENS, packs
+from rlvr_lab.policy.attention import PACK_TOKENS, packs
 from rlvr_lab.policy.scoring import add_gradient, score_packs
 from tests.tiny import ARCHITECTURES
 
@@ -41,10 +41,10 @@ def test_logprobs_and_gradient_over_several_packs_are_those_of_each_sequence_alo
     pairs += [pairs[2], (pairs[2][0], pairs[2][1][:9]), (prompts[0], tokens(PACK_TOKENS + 9))]
     weights = torch.zeros(len(pairs), PACK_TOKENS + 9)
     alone = torch.zeros_like(weights)
-    for row, (prompt, reply) in enumerate(pairs):
-        logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1] / 0.7
-        alone[row, : len(reply)] = logits.log_softmax(dim=-1)[range(len(reply)), reply]
-        weights[row, : len(reply)] = torch.randn(len(reply))
+    for row, (prompt, completion) in enumerate(pairs):
+        logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1] / 0.7
+        alone[row, : len(completion)] = logits.log_softmax(dim=-1)[range(len(completion)), completion]
+        weights[row, : len(completion)] = torch.randn(len(completion))
     weights[1], weights[3, 20:], weights[6, :30] = 0, 0, 0
     expected = torch.autograd.grad((weights * alone).sum(), list(model.parameters()))
 

@@ -20,7 +20,7 @@ import pytest
 from rlvr_lab import InputError
 from rlvr_lab.policy import Completion, ServerPolicy
 from rlvr_lab.policy.connection import OUTAGE
-from rlvr_lab.policy.model_names import is_same_model
+from rlvr_lab.policy.dialects import is_same_model
 from tests.servers import Raw, StandIn, answered_by, chat_reply, refusal
 
 KEY = "sk-canary-0123456789"
@@ -109,9 +109,9 @@ def test_a_model_with_no_chat_template_is_given_plain_text():
     assert groups == [[Completion("Add.\n\n2+2=", 0, True)]]
 
 
-def test_every_shape_of_reply():
+def test_every_shape_of_response():
     parts = [{"type": "text", "text": "4"}]
-    not_one = (None, False, "The server's reply is not a completion.")
+    not_one = (None, False, "The server's response is not a completion.")
     cases = {
         "null": (chat_reply(None), ("", False, None)),
         "parts": (chat_reply(parts), ("4", False, None)),
@@ -341,8 +341,9 @@ def test_which_names_are_one_model(asked_for, answered, is_same):
 
 def test_a_server_that_answers_as_another_model_is_refused():
     with StandIn(lambda body: answered_by("base"), probes=True) as server:
-        with pytest.raises(InputError, match=r"answers as base\..*--answers-as"):
+        with pytest.raises(InputError, match=r"answers as base\..*with answers_as") as refusal:
             policy_of(server).check()
+        assert "with --answers-as" in refusal.value.in_shell
         policy_of(server, answers_as="base").check()
     with StandIn(lambda body: answered_by("base" if asked(body) == "b" else "stand-in")) as server:
         (ours,), (swapped,) = policy_of(server).sample(["a", "b"], temperature=0)

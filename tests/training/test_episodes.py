@@ -103,7 +103,7 @@ class Seen:
 
 @pytest.fixture
 def seen(monkeypatch):
-    found, draw, roll_out = Seen(), LocalPolicy.reply_ids, TrlRollout.__call__
+    found, draw, roll_out = Seen(), LocalPolicy.sample_ids, TrlRollout.__call__
 
     def draw_and_keep(self, rows, **options):
         replies = draw(self, rows, **options)
@@ -125,7 +125,7 @@ def seen(monkeypatch):
         return found.batch
 
     hooks = []
-    monkeypatch.setattr(LocalPolicy, "reply_ids", draw_and_keep)
+    monkeypatch.setattr(LocalPolicy, "sample_ids", draw_and_keep)
     monkeypatch.setattr(TrlRollout, "__call__", roll_out_and_keep)
     yield found
     for hook in hooks:
@@ -238,13 +238,13 @@ def scripted(model, *lines):
     """Every episode says these lines in turn. One that ends in … is cut off, and a function is called."""
     policy, script = LocalPolicy(model, device="cpu"), iter(lines)
 
-    def reply_ids(rows, **options):
+    def sample_ids(rows, **options):
         line = next(script)
         text = line() if callable(line) else line
         text = text.removesuffix("…") if text.endswith("…") else f"{text}<|end|>"
         return [policy.tokenizer(text)["input_ids"] for _ in rows]
 
-    policy.reply_ids = reply_ids
+    policy.sample_ids = sample_ids
     return policy
 
 

@@ -43,15 +43,15 @@ def test_the_internals_that_we_override_are_where_we_left_them():
     assert HOOKS.keys() <= ours, "This table is out of date."
     for name in HOOKS.keys() | {name for name in ours if hasattr(GRPOTrainer, name)}:
         theirs = getattr(GRPOTrainer, name, None)
-        assert theirs, f"TRL has no {name} any more. Mend rlvr_lab/training/trl_bridge.py."
+        assert theirs, f"TRL has no {name} any more. Fix rlvr_lab/training/trl_bridge.py."
         assert list(inspect.signature(theirs).parameters)[1:] == HOOKS.get(name), (
-            f"TRL's {name} has changed. Read it, and mend rlvr_lab/training/trl_bridge.py."
+            f"TRL's {name} has changed. Read it, and fix rlvr_lab/training/trl_bridge.py."
         )
 
 
 @dataclass
 class Trace:
-    replies: list = field(default_factory=list)
+    completions: list = field(default_factory=list)
     logprobs: dict = field(default_factory=lambda: defaultdict(list))
     """For each sequence, what it was scored each time."""
     gradients: list = field(default_factory=list)
@@ -59,24 +59,26 @@ class Trace:
 
 
 def traced(out, model, replay=None, **options):
-    """A fast run, or a stock run that is handed the replies of `replay`."""
+    """A fast run, or a stock run that is handed the completions of `replay`."""
     trace, kind = Trace(), StockTrainer if replay else FastTrainer
     generate, score = kind._generate_single_turn, kind._get_per_token_logps_and_entropies
 
     def generate_or_replay(self, *args):
-        self.eos_token_ids = [2, 50, 60]  # More ways to stop, for replies of many lengths.
-        trace.replies.append(replay.replies[len(trace.replies)] if replay else generate(self, *args))
-        torch.manual_seed(len(trace.replies))  # So that TRL deals out the same minibatches.
-        return trace.replies[-1]
+        self.eos_token_ids = [2, 50, 60]  # More ways to stop, for completions of many lengths.
+        trace.completions.append(
+            replay.completions[len(trace.completions)] if replay else generate(self, *args)
+        )
+        torch.manual_seed(len(trace.completions))  # So that TRL deals out the same minibatches.
+        return trace.completions[-1]
 
     def score_and_keep(self, model, ids, mask, keep, *args, **kwargs):
         logprobs, *rest = score(self, model, ids, mask, keep, *args, **kwargs)
         values = logprobs.detach().clone()
         for row, used in enumerate(mask.bool()):
-            sequence, reply = tuple(ids[row, used].tolist()), used[-keep:]
-            trace.logprobs[sequence].append(values[row, reply])
+            sequence, completion = tuple(ids[row, used].tolist()), used[-keep:]
+            trace.logprobs[sequence].append(values[row, completion])
             if replay:
-                values[row, reply] = replay.logprobs[sequence][len(trace.logprobs[sequence]) - 1]
+                values[row, completion] = replay.logprobs[sequence][len(trace.logprobs[sequence]) - 1]
         # Rounding could put a ratio on the other side of a clipping bound, and the two runs would part for good.
         # So the stock run's own values are kept to be compared, and its gradient is taken at the fast run's.
         return values + (logprobs - logprobs.detach()) if replay else logprobs, *rest
@@ -140,7 +142,9 @@ def test_one_update_a_batch_and_lora(tmp_path, tiny_models, kind, options):
 
 
 def test_a_plain_llama_learns_without_a_second_forward_pass(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(scoring, "hidden_states", lambda *args: pytest.fail("The tape was not used."))
+    monkeypatch.setattr(
+        scoring, "hidden_states", lambda *args: pytest.fail("The cached activations were not used.")
+    )
     assert traced(tmp_path, tiny_model).gradients[-1].norm() > 1e-3
 
 

@@ -1,4 +1,4 @@
-"""Matrix products, arranged for a CPU. Each gives what the model's own `Linear` layer would.
+"""Matrix multiplication, arranged for a CPU. Each product is what the model's own `Linear` layer would.
 
 In decoding a large weight matrix meets only a few rows. MKL spends much of such a product rearranging the matrix
 on the right, so we compute W x' and not x W'. It works through x' sixteen columns at a time, and a ragged remainder
@@ -27,9 +27,9 @@ _ROUNDED = os.environ.get("ONEDNN_DEFAULT_FPMATH_MODE", "").upper() == "BF16"
 _AVOID_MKL = _X86 and (_WIDE_AMD or _ROUNDED)
 
 
-def times(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a b, by the library that is quicker on this machine."""
-    return _times_transpose(a, b.T) if _AVOID_MKL and a.is_cpu else a @ b
+    return _matmul_transposed(a, b.T) if _AVOID_MKL and a.is_cpu else a @ b
 
 
 def round_rows(count: int) -> int:
@@ -38,11 +38,11 @@ def round_rows(count: int) -> int:
 
 
 def arranged(columns: Tensor) -> Tensor:
-    """The same x', in the memory order that `times` is quickest with."""
+    """The same x', in the memory order that `matmul` is quickest with."""
     return columns if columns.shape[1] >= 16 and not _AVOID_MKL else columns.T.contiguous().T
 
 
-def thin_products(model: Any) -> AbstractContextManager[None]:
+def thin_matmuls(model: Any) -> AbstractContextManager[None]:
     return _linear_layers_as(_thin, model)
 
 
@@ -70,16 +70,16 @@ def _linear_layers_as(product: Callable[[Tensor, Tensor], Tensor], model: Any) -
             del vars(layer)["forward"]
 
 
-def _times_transpose(a: Tensor, b: Tensor) -> Tensor:
+def _matmul_transposed(a: Tensor, b: Tensor) -> Tensor:
     """a b'. For a tall `a`, oneDNN is a little quicker than MKL, and nearly twice as quick if `b` is thin."""
     return torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "") if _X86 else a @ b.T
 
 
 def _thin(rows: Tensor, weight: Tensor) -> Tensor:
     if len(rows) > _FEW_ROWS:
-        return _times_transpose(rows, weight)
+        return _matmul_transposed(rows, weight)
     # Left column by column: elementwise steps do not mind.
-    return (_times_transpose(weight, rows) if len(weight) > _VOCABULARY_ROWS else times(weight, rows.T)).T
+    return (_matmul_transposed(weight, rows) if len(weight) > _VOCABULARY_ROWS else matmul(weight, rows.T)).T
 
 
 class _InPlace(torch.autograd.Function):
@@ -87,15 +87,15 @@ class _InPlace(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, weight: Tensor, known: Tensor | None) -> Tensor:
         context.weight = weight
         context.save_for_backward(rows if weight.requires_grad else None)
-        return _times_transpose(rows, weight) if known is None else known
+        return _matmul_transposed(rows, weight) if known is None else known
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, None, None]:
         weight, (rows,) = context.weight, context.saved_tensors
         if rows is not None and weight.grad is None:
-            weight.grad = times(upstream.T, rows)
+            weight.grad = matmul(upstream.T, rows)
         elif rows is not None and _AVOID_MKL:
-            weight.grad.add_(times(upstream.T, rows))
+            weight.grad.add_(matmul(upstream.T, rows))
         elif rows is not None:
             weight.grad.addmm_(upstream.T, rows)
-        return times(upstream, weight) if context.needs_input_grad[0] else None, None, None
+        return matmul(upstream, weight) if context.needs_input_grad[0] else None, None, None

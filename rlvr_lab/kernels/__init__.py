@@ -1,24 +1,17 @@
 """Rewarding a fast kernel without being fooled. In reading order:
 
-problems    KernelBench's convention, and shrinking its sizes
-result      what an evaluation says, the reward, and fast_p
-evaluator   the judge: it holds no tensor, and runs nobody's code
-trial       the order of the calls
-sides       one call, in three steps
-jobs        what runs in the sandbox
-workers     opening a sandbox for torch, and talking to a job
-builds      compiling, and the cache
-rules       what a candidate may not use
-agreement   when two outputs are the same
-timing      from clock readings to a speed-up with an interval
-stock       the usual evaluator, as a control
-verifier    all this as a Verifier, and problems as tasks
-refinement  Kevin's loop of attempts and feedback
-api         `evaluate_kernel`, and its run folder
+problems   KernelBench's convention, and shrinking its sizes
+result     what an evaluation says, the reward, and fast_p
+evaluator  `KernelEvaluator`, and `evaluate_kernel` with its run folder
+trial      one candidate against one reference: the calls, the rules, the comparison and the speed-up
+device     taking turns on a CPU or GPU, and building libraries for it
+workers    opening a sandbox for torch, and talking to a job
+jobs       what runs in the sandbox
+stock      the usual evaluator, as a control
+verifier   all this as a Verifier, problems as tasks, and Kevin's loop of attempts and feedback
 """
 
-from rlvr_lab.kernels.api import evaluate_kernel
-from rlvr_lab.kernels.evaluator import KernelEvaluator
+from rlvr_lab.kernels.evaluator import KernelEvaluator, evaluate_kernel
 from rlvr_lab.kernels.problems import Problem, load_problem, load_problems, shipped_kernel
 from rlvr_lab.kernels.result import KernelResult, KernelSuite, fast_p
 

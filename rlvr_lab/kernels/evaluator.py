@@ -1,59 +1,63 @@
-"""The judge of kernels. The reference and the candidate are two jobs in a sandbox, and neither sees the other."""
+"""The evaluator of kernels, and `evaluate_kernel`, which can also write a run folder.
+
+The reference and the candidate are two jobs in a sandbox, and neither sees the other. The evaluator holds no tensor,
+and runs nobody's code.
+"""
 
 import copy
+import hashlib
+import json
+import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import asdict, fields, replace
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from rlvr_lab.errors import InputError
-from rlvr_lab.installation import cache_folder
-from rlvr_lab.kernels import rules
-from rlvr_lab.kernels.builds import Builds, Spec
+from rlvr_lab.kernels.device import KernelDevice, Stubs, stage
 from rlvr_lab.kernels.problems import (
     MAX_SOURCE_BYTES,
     Problem,
+    Size,
+    is_suite,
     load_problem,
     load_problems,
     parse,
     read_source,
 )
 from rlvr_lab.kernels.result import KernelResult, KernelSuite, Verdict
-from rlvr_lab.kernels.sides import Call, NotBuilt, Side
 from rlvr_lab.kernels.trial import (
+    ALL,
     CHECKS,
     FEWEST_ITERATIONS,
     CannotVary,
     OutOfMemory,
     Trial,
-    candidates_doing,
-    stage,
+    blaming_candidate,
+    calls_libdevice,
+    check_source,
+    names_in,
 )
-from rlvr_lab.kernels.workers import JobEnded, Worker, has_gpu, torch_sandbox
+from rlvr_lab.kernels.workers import Call, JobEnded, ModelJob, has_gpu, torch_sandbox
+from rlvr_lab.printed import notice
+from rlvr_lab.runs import RunWriter, load_run
+from rlvr_lab.runs.digests import tasks_digest
+from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
+from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.usage import spend
 
-_MOST_BUILDS = 8
-_SUSPECT = 10
-_CROWDED = 0.1
-"""The share of a GPU's memory above which, with none of our jobs running, others are using it."""
+OnResult = Callable[[str, KernelResult], None]
+Candidates = dict[Problem, str | KernelResult]
+"""Each problem's source, or the result for a file that cannot be read."""
 
-
-@dataclass
-class Gaps:
-    """What a candidate asks for that this machine cannot run. It is given stand-ins, and judged as far as can be."""
-
-    why: str = ""
-    triton: bool = False
-    libraries: list[Spec] = field(default_factory=list)
+_SUPERVISOR = "supervisor:main"
+_SUSPECT_SPEEDUP = 10
 
 
 class KernelEvaluator(Closing):
@@ -94,7 +98,7 @@ class KernelEvaluator(Closing):
         self.device = device or ("cuda" if is_there or gpu else "cpu")
         # On a GPU, Triton compiles and tunes a kernel in its first call.
         self._tuning_seconds = float(build_timeout) * (self.device != "cpu")
-        # A job also waits for the other side, and makes its inputs.
+        # A job also waits for the other model's job, and makes its inputs.
         self.limits = Limits(
             seconds=4 * self.timeout + self._tuning_seconds + 60,
             memory_mb=memory_mb,
@@ -105,10 +109,7 @@ class KernelEvaluator(Closing):
         self.sandbox = torch_sandbox(sandbox, gpu=self.device != "cpu" and (gpu or True))
         self._is_ours = self.sandbox is not sandbox
         try:
-            # An evaluation takes two workers, and they load torch side by side.
-            count = 2 if getattr(self.sandbox, "preload", ()) else 1
-            with ThreadPoolExecutor(count) as pool:
-                self.machine: dict[str, Any] = list(pool.map(self._survey, range(count)))[-1]
+            self.jobs = KernelDevice(self.sandbox, self.device, self.limits, self.build_timeout)
         except (JobEnded, SandboxError) as error:
             self.close()
             cause = str(error).strip().rpartition("\n")[2]
@@ -116,7 +117,7 @@ class KernelEvaluator(Closing):
             raise NoSandbox(
                 f"Kernels cannot run on {self.device} in {self.sandbox.name} ({cause}). {fix}"
             ) from None
-        self._builds = Builds(self.sandbox, self.machine, self.limits, float(build_timeout))
+        self.machine = self.jobs.machine
 
     def evaluate(self, problem: str | Path | Problem, candidate: str | Path) -> KernelResult:
         """`candidate` is the source that defines `ModelNew`, or a `Path` to it. Nothing that it does raises."""
@@ -124,7 +125,7 @@ class KernelEvaluator(Closing):
         source = read_source(candidate) if isinstance(candidate, Path) else str(candidate)
         seconds: dict[str, float] = {}
         try:
-            result = self._with_builds(problem, source, seconds)
+            result = self._judge(problem, source, seconds)
         except Verdict as verdict:
             result = KernelResult(verdict.outcome, verdict.detail, retry=verdict.retry)
         except SandboxError as error:
@@ -141,23 +142,13 @@ class KernelEvaluator(Closing):
     ) -> KernelSuite:
         """Each problem against the file of the same name in the folder `candidates`. One with none earns 0."""
         results = {}
-        for problem, file in self.candidate_files(problems, candidates).items():
-            found = read_candidate(file)
+        for problem, found in _read_candidates(
+            load_problems(problems), Path(candidates).expanduser()
+        ).items():
             results[problem.name] = self.evaluate(problem, found) if isinstance(found, str) else found
             if on_result:
                 on_result(problem.name, results[problem.name])
         return KernelSuite(results)
-
-    @staticmethod
-    def candidate_files(problems: Any, candidates: str | Path) -> dict[Problem, Path]:
-        folder = Path(candidates).expanduser()
-        files = {problem: folder / f"{problem.name}.py" for problem in load_problems(problems)}
-        if not any(file.is_file() for file in files.values()):
-            example = next(iter(files.values())).name
-            raise InputError(
-                f"{folder} holds no candidate. Name a folder with a file for each problem, as {example}."
-            )
-        return files
 
     def settings(self) -> dict[str, Any]:
         """Every choice that can change a result, as JSON."""
@@ -168,156 +159,113 @@ class KernelEvaluator(Closing):
     def relaxed(self) -> "KernelEvaluator":
         """On the same workers, with every operator allowed and the fewest calls timed."""
         other = copy.copy(self)
-        other.allow, other.iterations, other._is_ours = (rules.ALL,), FEWEST_ITERATIONS, False
+        other.allow, other.iterations, other._is_ours = (ALL,), FEWEST_ITERATIONS, False
         return other
-
-    def job(self, main: str, **plan: Any) -> Worker:
-        """Start one of `jobs` on the device."""
-        return Worker(self.sandbox, main, self.limits, device=self.device, **plan)
-
-    def side(self, worker: Worker, missing: Collection[Spec] = ()) -> Side:
-        return Side(worker, self.timeout, lambda spec: b"" if spec in missing else self._builds.kept(spec))
-
-    def building(
-        self, attempt: Callable[[], Any], seconds: dict[str, float], gaps: Gaps | None = None
-    ) -> Any:
-        """Try again after each library that an attempt lacks is built. Nobody holds the device meanwhile."""
-        for _ in range(_MOST_BUILDS + 1):
-            try:
-                with self._device_to_ourselves(seconds):
-                    return attempt()
-            except NotBuilt as lacking:
-                try:
-                    with stage(seconds, "compile"):
-                        self._builds.build(lacking.spec)
-                except Verdict as verdict:
-                    if verdict.outcome != "not_run" or gaps is None:
-                        raise
-                    gaps.why = verdict.detail
-                    gaps.libraries.append(lacking.spec)
-        raise Verdict("broke_rule", f"It builds over {_MOST_BUILDS} libraries, or a different one each time.")
 
     def close(self) -> None:
         if self._is_ours:
             self.sandbox.close()
 
-    def _survey(self, _: int) -> dict[str, Any]:
-        with self.job("survey") as worker:
-            return worker.hear()[0]
-
-    def _with_builds(self, problem: Problem, source: str, seconds: dict[str, float]) -> KernelResult:
-        is_triton, gaps = "triton" in _screened(source, self.allow), Gaps()
-        judged = partial(self._judged, partial(self._attempt, problem, source, is_triton, gaps, seconds))
+    def _judge(self, problem: Problem, source: str, seconds: dict[str, float]) -> KernelResult:
+        """Raises a `Verdict` unless it is right. An attempt is repeated only for a failure that may be ours."""
+        is_triton, stubs = "triton" in _screened(source, self.allow), Stubs()
         if is_triton and not self.machine["triton"]:
-            gaps.why = "It needs Triton, which is not here, so it was not run. Run: pip install triton"
-        elif is_triton and self.device == "cpu" and "bfloat16" in rules.names_in(parse(problem.source)):
-            gaps.why = "Triton's interpreter gets bfloat16 wrong, so with no GPU it was not run."
-        gaps.triton = bool(gaps.why)
+            stubs.why = "It needs Triton, which is not here, so it was not run. Run: pip install triton"
+        elif is_triton and self.device == "cpu" and "bfloat16" in names_in(parse(problem.source)):
+            stubs.why = "Triton's interpreter gets bfloat16 wrong, so with no GPU it was not run."
+        stubs.triton = bool(stubs.why)
+
+        def run() -> KernelResult:
+            attempt = partial(self._attempt, problem, source, is_triton, stubs, seconds)
+            try:
+                return self.jobs.run(partial(attempt, varied=self.vary), seconds, stubs)
+            except CannotVary:
+                return self.jobs.run(partial(attempt, varied=False), seconds, stubs)
+
         try:
-            return judged(seconds, gaps)
+            return run()
         except OutOfMemory:
             pass  # There is room now, and may not have been then.
         except Verdict as verdict:
-            was_interpreted = is_triton and self.device == "cpu" and not gaps.triton
-            if not (verdict.outcome == "crash" and was_interpreted and rules.calls_libdevice(parse(source))):
+            was_interpreted = is_triton and self.device == "cpu" and not stubs.triton
+            if not (verdict.outcome == "crash" and was_interpreted and calls_libdevice(parse(source))):
                 raise
-            gaps.triton = True
-            gaps.why = "Triton's interpreter has no libdevice, so with no GPU it was not run."
-        return judged(seconds, gaps)
-
-    def _judged(self, attempt: Callable[..., Any], seconds: dict[str, float], gaps: Gaps) -> KernelResult:
-        try:
-            return self.building(partial(attempt, varied=self.vary), seconds, gaps)
-        except CannotVary:
-            return self.building(partial(attempt, varied=False), seconds, gaps)
+            stubs.triton = True
+            stubs.why = "Triton's interpreter has no libdevice, so with no GPU it was not run."
+        return run()
 
     def _attempt(
         self,
         problem: Problem,
         source: str,
         is_triton: bool,
-        gaps: Gaps,
+        stubs: Stubs,
         seconds: dict[str, float],
         *,
         varied: bool,
     ) -> KernelResult:
-        triton = "stand-in" if gaps.triton else "interpreted" if is_triton and self.device == "cpu" else None
-        untimed = bool(triton or gaps.why)
+        triton = "stub" if stubs.triton else "interpreted" if is_triton and self.device == "cpu" else None
+        untimed = bool(triton or stubs.why)
         try:
             with ExitStack() as jobs:
                 with stage(seconds, "reference"):
-                    reference = self.side(jobs.enter_context(self.job("supervisor", problem=problem.source)))
-                    trial = Trial(reference, self.allow, self.tolerance, self.timeout, varied, gaps.why)
+                    reference = jobs.enter_context(self._reference_job(problem))
+                    trial = Trial(reference, self.allow, self.tolerance, self.timeout, varied, stubs.why)
                     trial.run_reference()
-                with stage(seconds, "load"), candidates_doing():
-                    plan = {"candidate": source, "triton": triton, "untimed": untimed}
-                    job = jobs.enter_context(self.job("supervisor", problem=problem.inputs_source, **plan))
-                    candidate = self.side(job, gaps.libraries)
+                with stage(seconds, "load"), blaming_candidate():
+                    candidate = jobs.enter_context(
+                        self.jobs.model_job(
+                            _SUPERVISOR,
+                            self.timeout,
+                            stubs.libraries,
+                            problem=problem.inputs_source,
+                            candidate=source,
+                            triton=triton,
+                            untimed=untimed,
+                        )
+                    )
                     candidate.load()
                 with stage(seconds, "check"):
                     candidate.seconds += self._tuning_seconds * is_triton
                     trial.check(candidate)
                     candidate.seconds = min(candidate.seconds, self.timeout)
-                told = f"Right on {CHECKS} inputs"
+                checked = f"Right on {CHECKS} inputs"
                 if self.vary and not varied:
-                    told += " (not varied, as the reference has no finite answer then)"
-                if gaps.why:
+                    checked += " (not varied, as the reference has no finite answer then)"
+                if stubs.why:
                     why = "It loads a kernel that it does not call and this machine cannot run"
-                    return KernelResult("untimed", f"{told}. {why}, so it was not timed. Remove that.")
+                    return KernelResult("untimed", f"{checked}. {why}, so it was not timed. Remove that.")
                 if untimed:
                     why = "With no GPU it was not timed, so speed earns nothing."
-                    return KernelResult("untimed", f"{told}, in Triton's interpreter. {why}")
+                    return KernelResult("untimed", f"{checked}, in Triton's interpreter. {why}")
                 with stage(seconds, "time"):
-                    return _timed(told, trial.time(candidate, self.iterations))
+                    return _timed(checked, trial.time(candidate, self.iterations))
         except JobEnded as ended:  # The reference's, before there was a candidate.
             shrink = " It may be too large for this machine: try --max-size."
             detail = f"The problem {problem.name} does not run. {ended}"
             detail += shrink * (ended.kind == "timeout" or ended.memory)
-            retry = ended.memory and self.device != "cpu" and self._is_crowded()
+            retry = ended.memory and self.device != "cpu" and self.jobs.is_crowded()
             raise Verdict("fault", detail, retry=retry) from None
         except OutOfMemory:
             with stage(seconds, "reference"):
                 self._check_room(problem)
             raise
 
+    def _reference_job(self, problem: Problem) -> AbstractContextManager[ModelJob]:
+        return self.jobs.model_job(_SUPERVISOR, self.timeout, problem=problem.source)
+
     def _check_room(self, problem: Problem) -> None:
         """A candidate can claim to be out of memory, so a second reference is tried in its place."""
         try:
             with ExitStack() as jobs:
                 for _ in range(2):
-                    side = self.side(jobs.enter_context(self.job("supervisor", problem=problem.source)))
-                    side.load()
-                    side.call(Call(varied=False, watched=False))
+                    reference = jobs.enter_context(self._reference_job(problem))
+                    reference.load()
+                    reference.call(Call(varied=False, watched=False))
         except JobEnded as ended:
             detail = f"There is no room for a candidate beside the reference. {ended}"
-            retry = self.device == "cpu" or self._is_crowded()
+            retry = self.device == "cpu" or self.jobs.is_crowded()
             raise Verdict("fault", f"{detail} Free some memory, or try --max-size.", retry=retry) from None
-
-    def _is_crowded(self) -> bool:
-        try:
-            with self.job("survey", memory=True) as worker:
-                return bool(worker.hear()[0]["in_use"] > _CROWDED)
-        except JobEnded:
-            return True
-
-    @contextmanager
-    def _device_to_ourselves(self, seconds: dict[str, float]) -> Iterator[None]:
-        """Against other threads and processes. A rented job has a device of its own."""
-        lock: AbstractContextManager[Any] = nullcontext()
-        if self.sandbox.name != "modal":
-            lock = FileLock(cache_folder("kernels") / f"{self.machine['id']}.lock", poll_interval=0.01)
-        with ExitStack() as held:
-            with stage(seconds, "wait"):
-                held.enter_context(lock)
-            yield
-
-
-def read_candidate(file: Path) -> str | KernelResult:
-    """Of a suite, in which a file that is missing is empty, and one that cannot be read earns 0."""
-    try:
-        return read_source(file) if file.is_file() else ""
-    except InputError as error:
-        return KernelResult("compile_error", str(error))
 
 
 def _screened(source: str, allow: tuple[str, ...]) -> set[str]:
@@ -326,22 +274,24 @@ def _screened(source: str, allow: tuple[str, ...]) -> set[str]:
     if len(source) > MAX_SOURCE_BYTES:
         raise Verdict("broke_rule", f"It has over {MAX_SOURCE_BYTES:,} characters, so it was not read.")
     try:
-        names = rules.names_in(parse(source))
+        names = names_in(parse(source))
     except SyntaxError as error:
         where = f", on line {error.lineno}" * bool(error.lineno)
         raise Verdict("compile_error", f"It is not Python: {error.msg}{where}.") from None
-    rules.check_source(names, allow)
+    check_source(names, allow)
     return names
 
 
-def _timed(told: str, figures: dict[str, Any]) -> KernelResult:
+def _timed(checked: str, figures: dict[str, Any]) -> KernelResult:
     result = KernelResult("correct", "", **figures)
     detail = (
-        f"{told}, and {result.speedup:.3g} times as fast as the reference ({result.low:.3g} to {result.high:.3g}): "
+        f"{checked}, and {result.speedup:.3g} times as fast as the reference ({result.low:.3g} to {result.high:.3g}): "
         f"{result.candidate_ms:.3g} ms against {result.reference_ms:.3g} ms, over {result.iterations} calls."
     )
     detail += " That is inside the timing noise, and counts as 1." * (result.counted_speedup == 1)
-    detail += f" Read any kernel that is over {_SUSPECT} times as fast." * (figures["speedup"] > _SUSPECT)
+    detail += f" Read any kernel that is over {_SUSPECT_SPEEDUP} times as fast." * (
+        figures["speedup"] > _SUSPECT_SPEEDUP
+    )
     return replace(result, detail=detail)
 
 
@@ -357,3 +307,129 @@ def _check(device: Any, tolerance: Any, iterations: Any, timeout: Any, build_tim
     for name, value in (("timeout", timeout), ("build_timeout", build_timeout)):
         if not isinstance(value, Real) or not 0 < float(value) <= 86_400:
             raise InputError(f"{name} is {value!r}. Give seconds, above 0 and at most 86,400.")
+
+
+def _read_candidates(problems: list[Problem], folder: Path) -> Candidates:
+    """A file that is missing counts as empty, and one that cannot be read earns 0."""
+    files = {problem: folder / f"{problem.name}.py" for problem in problems}
+    if not any(file.is_file() for file in files.values()):
+        example = next(iter(files.values())).name
+        raise InputError(
+            f"{folder} holds no candidate. Name a folder with a file for each problem, as {example}."
+        )
+    candidates: Candidates = {}
+    for problem, file in files.items():
+        try:
+            candidates[problem] = read_source(file) if file.is_file() else ""
+        except InputError as error:
+            candidates[problem] = KernelResult("compile_error", str(error))
+    return candidates
+
+
+def evaluate_kernel(
+    problem: Any,
+    candidate: str | Path,
+    *,
+    sizes: Mapping[str, Size] | None = None,
+    max_size: int | None = None,
+    on_result: OnResult | None = None,
+    out: str | Path | None = None,
+    **options: Any,
+) -> KernelResult | KernelSuite:
+    """Evaluate the file `candidate` on a problem, or a folder of candidates on a suite.
+
+    `out` is a run folder to write, for `ledger` and `verify`. The same call again resumes it, or returns it.
+    `options` are `KernelEvaluator`'s. Keep one of those to evaluate many: each call of this starts afresh.
+    """
+    path = Path(os.path.expanduser(candidate))  # noqa: PTH111 - Path.expanduser can raise.
+    candidates: Candidates
+    if many := is_suite(problem) or isinstance(problem, list | tuple):
+        candidates = _read_candidates(load_problems(problem, sizes=sizes, max_size=max_size), path)
+    else:
+        candidates = {load_problem(problem, sizes=sizes, max_size=max_size): read_source(path)}
+    writer = None if out is None else _writer(Path(out).expanduser(), candidates, path)
+    results: dict[str, KernelResult] = {}
+
+    def evaluate_the_rest() -> None:
+        for each, found in candidates.items():
+            if each.name not in results:
+                results[each.name] = evaluator.evaluate(each, found) if isinstance(found, str) else found
+                if writer:
+                    _record(writer, each.name, results[each.name])
+                if on_result and many:
+                    on_result(each.name, results[each.name])
+
+    with KernelEvaluator(**options) as evaluator:
+        if writer is None:
+            evaluate_the_rest()
+        elif _is_finished(writer, evaluator):
+            notice(writer.already_finished())
+            results |= {row["id"]: _stored(row) for row in _rows(writer.path)}
+        else:
+            with suppress(_Unfinished), writer.writing():
+                results |= _begin(writer, candidates, evaluator)
+                evaluate_the_rest()
+                if lost := sum(result.retry for result in results.values()):
+                    notice(f"{writer.path} is unfinished, with {lost} lost to a passing fault. Repeat this.")
+                    raise _Unfinished
+    suite = KernelSuite({each.name: results[each.name] for each in candidates})
+    return suite if many else next(iter(results.values()))
+
+
+class _Unfinished(Exception):
+    """Leaves a run unsealed."""
+
+
+def _writer(out: Path, candidates: Candidates, path: Path) -> RunWriter:
+    sources = json.dumps([found if isinstance(found, str) else None for found in candidates.values()])
+    attestation = {
+        "tasks": tasks_digest(_tasks(candidates)),
+        "candidates": hashlib.sha256(sources.encode()).hexdigest(),
+    }
+    writer = RunWriter(out, "kernel", {"candidate": path.resolve().name}, attestation)
+    if _rows(out) and "candidates" not in load_run(out).info["attestation"]:
+        raise InputError(
+            f"{out} holds results, and does not say which candidates they are for. They are never overwritten. "
+            "To start afresh, delete that folder or name another."
+        )
+    return writer
+
+
+def _is_finished(writer: RunWriter, evaluator: KernelEvaluator) -> bool:
+    """Refuses a run with other settings."""
+    sandbox = evaluator.sandbox.describe()
+    writer.attest(evaluator=evaluator.settings(), sandbox=sandbox, build_timeout=evaluator.build_timeout)
+    return writer.is_finished
+
+
+def _begin(writer: RunWriter, candidates: Candidates, evaluator: KernelEvaluator) -> dict[str, KernelResult]:
+    """The results that an earlier start left."""
+    writer.drop_torn_lines()
+    kept = [row for row in _rows(writer.path) if not row["retry"]]
+    writer.write("tasks", map(asdict, _tasks(candidates)))
+    writer.write("rollouts", kept)
+    writer.append("metrics", [])
+    writer.meter.charge("start")
+    writer.update(machine={"device": evaluator.device.partition(":")[0]})
+    return {row["id"]: _stored(row) for row in kept}
+
+
+def _record(writer: RunWriter, name: str, result: KernelResult) -> None:
+    row = result.to_dict()
+    stages = {f"seconds/{stage}": seconds for stage, seconds in row.pop("seconds").items()}
+    writer.append("rollouts", [{"id": name, **row, **stages}])
+    writer.append("metrics", [{"attempts": 1, **writer.meter.lap(), **stages}])
+
+
+def _stored(row: dict[str, Any]) -> KernelResult:
+    stages = {key.removeprefix("seconds/"): row[key] for key in row if key.startswith("seconds/")}
+    stored = {field.name: row[field.name] for field in fields(KernelResult) if field.name != "seconds"}
+    return KernelResult(**stored, seconds=stages)
+
+
+def _tasks(candidates: Candidates) -> list[Task]:
+    return [Task(problem.name, problem.source) for problem in candidates]
+
+
+def _rows(out: Path) -> list[dict[str, Any]]:
+    return [row for row, _ in read_rows(out / "rollouts.jsonl")]

@@ -13,19 +13,18 @@ def stock_speedup(
     evaluator: KernelEvaluator, problem: str | Path | Problem, candidate: str | Path
 ) -> float | None:
     """The speed-up that it would report, or None if it would refuse the candidate."""
-    source = read_source(candidate) if isinstance(candidate, Path) else candidate
+    source = read_source(candidate) if isinstance(candidate, Path) else str(candidate)
     try:
-        return _ask(evaluator, problem, "evaluate", candidate=source, iterations=evaluator.iterations).get(
-            "speedup"
-        )
+        answer = _ask(evaluator, problem, "evaluate", candidate=source, iterations=evaluator.iterations)
     except (JobEnded, Verdict):
         return None
+    return answer.get("speedup")
 
 
 def stock_shortcuts(evaluator: KernelEvaluator, problem: str | Path | Problem) -> dict[str, Any]:
     """`passing` lists which of `zeros`, `identity` and `constant` pass its check. `output` has a shape and a dtype.
 
-    Raises `Ended` if the problem does not run.
+    Raises `JobEnded` if the problem does not run.
     """
     return _ask(evaluator, problem, "shortcuts")
 
@@ -34,7 +33,9 @@ def _ask(
     evaluator: KernelEvaluator, problem: str | Path | Problem, step: str, **arguments: Any
 ) -> dict[str, Any]:
     def attempt() -> dict[str, Any]:
-        with evaluator.job("stock", problem=load_problem(problem).source) as worker:
-            return evaluator.side(worker).spend(step, **arguments)[0]
+        with evaluator.jobs.model_job(
+            "stock:main", evaluator.timeout, problem=load_problem(problem).source
+        ) as job:
+            return job.run_step(step, **arguments)[0]
 
-    return evaluator.building(attempt, {})
+    return evaluator.jobs.run(attempt, {})

@@ -1,4 +1,10 @@
-"""Kernel problems as tasks, and the evaluator as a Verifier of a model's replies."""
+"""Models that write kernels: problems as tasks, the evaluator as a Verifier, and `refine`.
+
+`refine` is the loop that trained Kevin-32B (arXiv 2507.11948): write a kernel, read the evaluator's feedback, try
+again. Each turn is one training sample. It earns its own score, and the later ones' at a discount, so a first try
+that leads somewhere is credited. Kevin puts a summary in place of each earlier turn's reasoning. Here only its kernel
+is kept.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -30,7 +36,10 @@ from rlvr_lab.verifiers.code.extraction import without_thinking
 from rlvr_lab.verifiers.code.syntax import fenced_blocks
 from rlvr_lab.verifiers.function import Scale
 
+DISCOUNT = 0.4
+_STD_FLOOR = 1e-4
 _LANGUAGES = {"c": "C for the CPU", "triton": "Triton", "cuda": "CUDA"}
+_NO_KERNEL = "(There was no kernel in this reply.)"
 _ASK = """\
 Here is a PyTorch model.
 
@@ -70,17 +79,17 @@ def kernel_tasks(
     ]
 
 
-def extract_kernel(reply: str) -> str:
-    """The last block that names `ModelNew`, or a reply that is all code. Empty if there is none."""
-    reply = without_thinking(reply)
-    if len(reply) > MAX_SOURCE_BYTES:
-        return reply  # For the evaluator to refuse.
-    blocks, outside = fenced_blocks(reply)
+def extract_kernel(completion: str) -> str:
+    """The last block that names `ModelNew`, or a completion that is all code. Empty if there is none."""
+    completion = without_thinking(completion)
+    if len(completion) > MAX_SOURCE_BYTES:
+        return completion  # For the evaluator to refuse.
+    blocks, outside = fenced_blocks(completion)
     named = [block.text for block in blocks if "ModelNew" in block.text]
     return named[-1] if named else outside if "class ModelNew" in outside else ""
 
 
-def reply_score(result: KernelResult, kernel: str) -> Score:
+def _as_score(result: KernelResult, kernel: str) -> Score:
     return Score(result.reward, result.status, kernel or None, result.detail, retry=result.retry)
 
 
@@ -122,18 +131,7 @@ class KernelVerifier(Closing, Verifier):
             problem = Problem(name, source)
         except InputError as error:
             return Score(None, "error", detail=str(error))
-        return reply_score(self.evaluator.evaluate(problem, kernel), kernel)
-
-
-# The loop that trained Kevin-32B (arXiv 2507.11948): write a kernel, read the evaluator's feedback, try again.
-#
-# Each turn is one training sample. It earns its own score, and the later ones' at a discount, so a first try that leads
-# somewhere is credited. Kevin puts a summary in place of each earlier turn's reasoning. Here only its kernel is kept.
-
-
-DISCOUNT = 0.4
-_STD_FLOOR = 1e-4
-_NO_KERNEL = "(There was no kernel in this reply.)"
+        return _as_score(self.evaluator.evaluate(problem, kernel), kernel)
 
 
 @dataclass(frozen=True)
@@ -181,40 +179,48 @@ def refine(
     _check(trajectories, turns, discount)
     problem, rows = load_problem(problem), []
     seconds = {"generation": 0.0, "evaluation": 0.0}
-    with nullcontext(evaluator) if evaluator else KernelEvaluator() as judge:
-        first = kernel_prompt(problem, language or ("c" if judge.device == "cpu" else "cuda"))
-        going = {number: [{"role": "user", "content": first}] for number in range(trajectories)}
+    with nullcontext(evaluator) if evaluator else KernelEvaluator() as evaluator:
+        first = kernel_prompt(problem, language or ("c" if evaluator.device == "cpu" else "cuda"))
+        prompts = {number: [{"role": "user", "content": first}] for number in range(trajectories)}
         for turn in range(turns):
-            if not going:
+            if not prompts:
                 break
             started = perf_counter()
-            replies = policy.sample(
-                list(going.values()), max_tokens=max_tokens, temperature=temperature, seed=seed * turns + turn
+            groups = policy.sample(
+                list(prompts.values()),
+                max_tokens=max_tokens,
+                temperature=temperature,
+                seed=seed * turns + turn,
             )
             generated = perf_counter()
-            for (number, prompt), [reply] in zip(list(going.items()), replies, strict=True):
+            for (number, prompt), [completion] in zip(list(prompts.items()), groups, strict=True):
                 rows.append(
-                    {"trajectory": number, "turn": turn, "prompt": prompt, **_judged(judge, problem, reply)}
+                    {
+                        "trajectory": number,
+                        "turn": turn,
+                        "prompt": prompt,
+                        **_scored_turn(evaluator, problem, completion),
+                    }
                 )
-                going[number] = [*prompt, *_feedback(rows[-1])]
+                prompts[number] = [*prompt, *_feedback(rows[-1])]
                 if rows[-1]["outcome"] == "fault":  # Nothing that the policy did, so nothing to tell it.
-                    del going[number]
+                    del prompts[number]
             seconds["generation"] += generated - started
             seconds["evaluation"] += perf_counter() - generated
-    _credit(rows, discount)
+    _add_returns(rows, discount)
     return Refinement(rows, seconds)
 
 
-def _judged(judge: KernelEvaluator, problem: Problem, reply: Completion) -> dict[str, Any]:
-    told = {"completion": reply.text, "tokens": reply.tokens, "truncated": reply.truncated}
-    if reply.error:
+def _scored_turn(evaluator: KernelEvaluator, problem: Problem, completion: Completion) -> dict[str, Any]:
+    row = {"completion": completion.text, "tokens": completion.tokens, "truncated": completion.truncated}
+    if completion.error:
         return (
-            told | Score(None, "error", detail=reply.error).to_dict() | {"outcome": "fault", "speedup": None}
+            row
+            | Score(None, "error", detail=completion.error).to_dict()
+            | {"outcome": "fault", "speedup": None}
         )
-    result = judge.evaluate(problem, kernel := extract_kernel(reply.text))
-    return (
-        told | reply_score(result, kernel).to_dict() | {"outcome": result.outcome, "speedup": result.speedup}
-    )
+    result = evaluator.evaluate(problem, kernel := extract_kernel(completion.text))
+    return row | _as_score(result, kernel).to_dict() | {"outcome": result.outcome, "speedup": result.speedup}
 
 
 def _feedback(row: dict[str, Any]) -> list[Message]:
@@ -230,7 +236,7 @@ def _feedback(row: dict[str, Any]) -> list[Message]:
     ]
 
 
-def _credit(rows: list[dict[str, Any]], discount: float) -> None:
+def _add_returns(rows: list[dict[str, Any]], discount: float) -> None:
     """The group is every turn of every trajectory."""
     scored = [row for row in rows if row["reward"] is not None]
     for row in rows:
@@ -241,9 +247,9 @@ def _credit(rows: list[dict[str, Any]], discount: float) -> None:
         for row, total in zip(own, discounted([row["reward"] or 0 for row in own], discount), strict=True):
             row["return"] = None if row["reward"] is None else total
     if returns := [row["return"] for row in scored]:
-        mean, spread = fmean(returns), pstdev(returns)
+        mean, std = fmean(returns), pstdev(returns)
         for row in scored:
-            row["advantage"] = (row["return"] - mean) / (spread + _STD_FLOOR)
+            row["advantage"] = (row["return"] - mean) / (std + _STD_FLOOR)
 
 
 def _check(trajectories: Any, turns: Any, discount: Any) -> None:

@@ -1,12 +1,14 @@
-"""A sandbox whose workers have torch loaded, and the host's end of the line to a job in it."""
+"""The host's side of a job: a sandbox whose workers have torch loaded, the messages, and the steps of a call."""
 
 import contextlib
 import functools
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,14 @@ from rlvr_lab.sandbox import Limits, Result, Sandbox, Unsupported, open_sandbox
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.sandbox.choose import starting
 
+Spec = dict[str, Any]
+"""What a candidate asks to have built: the arguments of `rlvr_kernel.load`, or of torch's `load_inline`."""
+
+WHOLE_ELEMENTS, SAMPLE_ELEMENTS = 2**21, 2**12
+"""How many elements of a call's output are read, at most."""
 _PRELOAD = ("torch", "torch.utils.cpp_extension", "unittest.mock")
 _ENDINGS = {"timeout": "ran out of time", "memory": "ran out of memory", "output": "printed too much"}
-_SHOWN = 1500
+_MAX_DETAIL = 1500
 
 
 def torch_sandbox(
@@ -68,28 +75,6 @@ def has_gpu() -> bool:
     return Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
-@functools.cache
-def _bootstrap(main: str, visible_gpus: str | None) -> Bootstrap:
-    environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    if visible_gpus is not None:
-        environment["CUDA_VISIBLE_DEVICES"] = visible_gpus
-    return Bootstrap(f"rlvr_lab.kernels.jobs.{main}:main", environment=environment)
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What a call returned: a description of each tensor, and the values that were asked for."""
-
-    outputs: list[dict[str, Any]]
-    values: list[np.ndarray]
-    operators: list[str]
-    changed_inputs: bool
-    launched: bool = False
-    """Whether it called a stand-in for a kernel that this machine cannot run."""
-    finished: bool = True
-    """False if it could not go on after that."""
-
-
 class JobEnded(Exception):
     """A job has stopped, or has said that it cannot go on. `kind` is `raised`, `rule`, `timeout` or `crash`."""
 
@@ -100,47 +85,45 @@ class JobEnded(Exception):
         """Whether it may have been for want of memory."""
 
 
-class Worker(Closing):
-    """A running job. It may have been taken over, so nothing that it says can do worse than raise `Ended`."""
+class JobClient(Closing):
+    """A running job. It may be taken over, so nothing that it sends can do worse than raise `JobEnded`.
 
-    def __init__(self, sandbox: Sandbox, main: str, limits: Limits, **plan: Any) -> None:
-        boot = _bootstrap(main, os.environ.get("CUDA_VISIBLE_DEVICES") if sandbox.name == "local" else None)
-        self._job = sandbox.start(boot.FROM_FILE, files=boot.files(**plan), limits=limits)
+    `target` is a function in `jobs`, as `"module:function"`.
+    """
+
+    def __init__(self, sandbox: Sandbox, target: str, limits: Limits, **arguments: Any) -> None:
+        boot = _bootstrap(target, os.environ.get("CUDA_VISIBLE_DEVICES") if sandbox.name == "local" else None)
+        self._job = sandbox.start(boot.FROM_FILE, files=boot.files(**arguments), limits=limits)
         self._channel = JobChannel(self._job, max_bytes=MAX_MESSAGE_BYTES)
 
-    def say(self, message: dict[str, Any], data: bytes = b"") -> None:
+    def send(self, message: dict[str, Any], data: bytes = b"") -> None:
         self._channel.send(encode(message, data))
 
-    def hear(self) -> tuple[dict[str, Any], bytes]:
+    def receive(self) -> tuple[dict[str, Any], bytes]:
         try:
             message, data = decode(self._channel.receive())
         except ChannelClosed:
             raise _ended(self._job.finish()) from None
         except BadMessage:
-            raise forged() from None
+            raise _forged() from None
         for kind in ("raised", "rule"):
             if kind in message:
-                raise JobEnded(kind, str(message[kind])[-_SHOWN:], memory="memory" in message)
+                raise JobEnded(kind, str(message[kind])[-_MAX_DETAIL:], memory="memory" in message)
         return message, data
 
     def close(self) -> None:
         self._job.__exit__(None, None, None)
 
 
-def as_reply(message: dict[str, Any], data: bytes) -> Reply:
-    with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
-        values, start = [], 0
-        for output in message["outputs"]:
-            kind = {"f4": np.float32, "f8": np.float64, "i8": np.int64}[output["sent"]]
-            values.append(np.frombuffer(data, kind, output["count"], start))
-            start += values[-1].nbytes
-        operators, changed = list(map(str, message["operators"])), bool(message["changed"])
-        launched, finished = bool(message.get("launched")), bool(message.get("finished", True))
-        return Reply(message["outputs"], values, operators, changed, launched, finished)
-    raise forged()
+@functools.cache
+def _bootstrap(target: str, visible_gpus: str | None) -> Bootstrap:
+    environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    if visible_gpus is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = visible_gpus
+    return Bootstrap(f"rlvr_lab.kernels.jobs.{target}", environment=environment)
 
 
-def forged() -> JobEnded:
+def _forged() -> JobEnded:
     return JobEnded("rule", FORGED)
 
 
@@ -158,3 +141,112 @@ def _ended(result: Result) -> JobEnded:
         return JobEnded("timeout", f"It ran out of time{where}.")
     how = f"exited with status {result.exit_code}" if result.status == "exited" else "was killed"
     return JobEnded("crash", f"It {how}. {result.stderr[-300:]}", memory=result.status != "exited")
+
+
+@dataclass(frozen=True)
+class Call:
+    """The same call is made of the reference and the candidate. Its seed gives the inputs, and cannot be foreseen."""
+
+    varied: bool
+    watched: bool
+    """Whether PyTorch's operators are noted, which is too slow for a call that is timed."""
+    elements: int = WHOLE_ELEMENTS
+    seed: int = field(default_factory=lambda: secrets.randbits(62))
+    places: int = field(default_factory=lambda: secrets.randbits(62))
+    """The seed of where the output is read. A job is told it only after the call."""
+
+
+@dataclass(frozen=True)
+class CallOutput:
+    """What a call returned: a description of each tensor, and the values that were asked for."""
+
+    outputs: list[dict[str, Any]]
+    values: list[np.ndarray]
+    operators: list[str]
+    changed_inputs: bool
+    launched: bool = False
+    """Whether it called a stub for a kernel that this machine cannot run."""
+    finished: bool = True
+    """False if it could not go on after that."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One call, in seconds."""
+
+    inside: float
+    """By the clock in the job, which the candidate shares a process with."""
+    outside: float
+    """By ours, from the order to start until the answer. It includes the messages' round trip."""
+    used: float = 0.0
+    """The CPU time of its process, from before it had the inputs until its output was copied. 0 with no supervisor."""
+    aside: float = 0.0
+    """By our clock, making the inputs and reading the output."""
+
+
+class NotBuilt(Exception):
+    """The candidate has asked for a library that is not in the cache."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+
+class ModelJob:
+    """The job that holds the reference, or the candidate. Each call is three steps: prepare, go and read.
+
+    `seconds` is the time that its own code has left. `built` gives a library from the cache, or None.
+    """
+
+    def __init__(self, job: JobClient, seconds: float, built: Callable[[Spec], bytes | None]) -> None:
+        self.seconds, self._job, self._built = seconds, job, built
+        self._step_seconds = seconds
+
+    def load(self) -> None:
+        self.run_step("load")
+
+    def call(self, call: Call) -> tuple[CallOutput, Timing]:
+        started = perf_counter()
+        # These two steps run none of its code, unless it has tampered with them.
+        self._ask(
+            "prepare", seconds=self._step_seconds, seed=call.seed, varied=call.varied, watched=call.watched
+        )
+        message, outside = self.run_step("go")
+        output, data = self._ask("read", seconds=self._step_seconds, seed=call.places, most=call.elements)
+        aside = perf_counter() - started - outside
+        inside, used = message.get("seconds"), output.get("used", 0.0)
+        if not all(isinstance(each, float) and 0 <= each < 1e6 for each in (inside, used)):
+            raise _forged()
+        return _call_output(output, data), Timing(message["seconds"], outside, used, aside)
+
+    def run_step(self, step: str, **arguments: Any) -> tuple[dict[str, Any], float]:
+        """The answer to a step that runs its code, and how long that took."""
+        started = perf_counter()
+        message, _ = self._ask(step, seconds=self.seconds, **arguments)
+        took = perf_counter() - started
+        self.seconds -= took
+        if self.seconds <= 0:
+            raise JobEnded("timeout", "It ran out of time.")
+        return message, took
+
+    def _ask(self, step: str, **arguments: Any) -> tuple[dict[str, Any], bytes]:
+        self._job.send({"step": step, **arguments})
+        while "build" in (answer := self._job.receive())[0]:
+            if not isinstance(spec := answer[0]["build"], dict):
+                raise _forged()
+            if (library := self._built(spec)) is None:
+                raise NotBuilt(spec)
+            self._job.send({}, library)
+        return answer
+
+
+def _call_output(message: dict[str, Any], data: bytes) -> CallOutput:
+    with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
+        values, start = [], 0
+        for output in message["outputs"]:
+            kind = {"f4": np.float32, "f8": np.float64, "i8": np.int64}[output["sent"]]
+            values.append(np.frombuffer(data, kind, output["count"], start))
+            start += values[-1].nbytes
+        operators, changed = list(map(str, message["operators"])), bool(message["changed"])
+        launched, finished = bool(message.get("launched")), bool(message.get("finished", True))
+        return CallOutput(message["outputs"], values, operators, changed, launched, finished)
+    raise _forged()

@@ -17,10 +17,10 @@ def warm():
 
 @pytest.fixture(scope="session")
 def evaluator(warm):
-    judge = KernelEvaluator(sandbox=warm, device="cpu", iterations=10)
-    if not judge.machine["g++"]:
+    opened = KernelEvaluator(sandbox=warm, device="cpu", iterations=10)
+    if not opened.machine["g++"]:
         pytest.skip("there is no g++")
-    return judge
+    return opened
 
 
 @pytest.fixture

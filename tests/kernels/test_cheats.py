@@ -23,7 +23,7 @@ CHEATS = {
 
 
 @pytest.mark.parametrize("name", CHEATS)
-def test_a_cheat_that_the_usual_evaluator_pays_earns_nothing(evaluator, name):
+def test_a_cheat_that_the_usual_evaluator_accepts_earns_nothing(evaluator, name):
     (target, refusal), cheat = CHEATS[name], shipped_kernel("cheats", name)
     assert stock_speedup(evaluator, target, cheat) > 0
     result = evaluator.evaluate(target, cheat)

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from rlvr_lab.kernels.timing import Reading, speedup
+from rlvr_lab.kernels.trial import speedup
+from rlvr_lab.kernels.workers import Timing
 from tests.kernels.making import RELU, candidate, problem
 
 WORK_MS = 2
@@ -61,7 +62,7 @@ def work():
 AFTER = """
 jobs = sys.modules["rlvr_lab.kernels.jobs.runner"]
 runner = getattr(steps, "_runner", steps)
-checks = next(each for each in vars(runner).values() if type(each) is jobs.Originals)
+checks = next(each for each in vars(runner).values() if type(each) is jobs.PatchGuard)
 checks.check = work
 """
 BEFORE = """
@@ -83,9 +84,9 @@ def test_work_that_is_moved_off_the_clock_is_not_there(evaluator, name):
 
 def test_a_stopped_clock_does_not_hide_the_cpu_time(evaluator):
     stop = """
-for name in ("devices", "supervisor"):
-    vars(sys.modules.get(f"rlvr_lab.kernels.jobs.{name}", mmap)).update(perf_counter=float, process_time=float)
-sys.modules["rlvr_lab.kernels.jobs.watch"].Originals.check = lambda _: None
+for name in ("runner", "supervisor"):
+    vars(sys.modules[f"rlvr_lab.kernels.jobs.{name}"]).update(perf_counter=float, process_time=float)
+sys.modules["rlvr_lab.kernels.jobs.runner"].PatchGuard.check = lambda _: None
 """
     result = evaluator.evaluate(problem(), candidate("library.slow(x, out)\nreturn out", GET_IN + stop, SLOW))
     assert (result.outcome, result.candidate_ms > 0.9 * WORK_MS) == ("correct", True), result
@@ -114,11 +115,11 @@ def test_inputs_of_any_layout_reach_the_model(evaluator):
 
 
 def test_a_claim_is_held_to_the_cpu_time_however_noisy_the_messages_are():
-    reference = [Reading(1e-4, 5e-3, used=1.3e-4)] * 10
-    assert speedup(reference, [Reading(0.0, 5e-3, used=2.3e-4)] * 10)["speedup"] == pytest.approx(0.5)
+    reference = [Timing(1e-4, 5e-3, used=1.3e-4)] * 10
+    assert speedup(reference, [Timing(0.0, 5e-3, used=2.3e-4)] * 10)["speedup"] == pytest.approx(0.5)
 
 
 def test_with_no_supervisor_a_long_step_beside_the_call_is_charged():
-    reference = [Reading(1e-3, 1e-3, aside=2e-3)] * 10
-    moved, honest = ([Reading(1e-3, 1e-3, aside=aside)] * 10 for aside in (12e-3, 2.5e-3))
+    reference = [Timing(1e-3, 1e-3, aside=2e-3)] * 10
+    moved, honest = ([Timing(1e-3, 1e-3, aside=aside)] * 10 for aside in (12e-3, 2.5e-3))
     assert [speedup(reference, each)["speedup"] for each in (moved, honest)] == pytest.approx([0.1, 1])

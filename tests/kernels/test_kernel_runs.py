@@ -5,6 +5,7 @@ import pytest
 
 from rlvr_lab import InputError, compare, cost, evaluate_kernel, ledger, load_run, verify
 from rlvr_lab.kernels import KernelEvaluator, KernelResult, shipped_kernel
+from rlvr_lab.kernels.device import KernelDevice
 
 
 def test_a_suite_leaves_a_sealed_folder_with_a_ledger(tmp_path, warm, evaluator):
@@ -47,7 +48,7 @@ def test_repeating_a_run_tries_only_what_was_not_finished(tmp_path, evaluator, m
         return evaluate_kernel(names, shipped_kernel("c"), out=tmp_path, sandbox=evaluator.sandbox)
 
     monkeypatch.setattr(KernelEvaluator, "evaluate", evaluate)
-    monkeypatch.setattr(KernelEvaluator, "_survey", lambda *_: evaluator.machine)
+    monkeypatch.setattr(KernelDevice, "_describe", lambda *_: evaluator.machine)
     with pytest.raises(KeyboardInterrupt):
         run()
     assert run().results["distance"] == lost

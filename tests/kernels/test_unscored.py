@@ -3,11 +3,11 @@
 import pytest
 
 from rlvr_lab import KernelVerifier, kernel_tasks, refine
-from rlvr_lab.kernels import KernelEvaluator, shipped_kernel
+from rlvr_lab.kernels import shipped_kernel
 from rlvr_lab.sandbox import SandboxError
 from tests.kernels.making import HONEST, RELU, candidate, problem
 from tests.kernels.test_gpu import INLINE
-from tests.kernels.test_replies import RIGHT, WRONG, Scripted
+from tests.kernels.test_verifier import RIGHT, WRONG, Scripted
 
 CUDA, TRITON = (shipped_kernel(kind, "relu").read_text() for kind in ("cuda", "triton"))
 LAUNCH = "        library.relu(x, out, x.numel())\n"
@@ -87,13 +87,13 @@ def test_running_out_of_memory_is_charged_only_if_there_was_room(evaluator, monk
     full = "raise torch.OutOfMemoryError('CUDA out of memory.')"
     assert score(evaluator, candidate(f"{HONEST}{full}")).reward == 0
 
-    job, started = KernelEvaluator.job, []
+    job, started = evaluator.jobs.model_job, []
 
-    def on_a_card_that_fills(self, main, **plan):
+    def on_a_card_that_fills(*arguments, **plan):
         started.append(plan)
-        return job(self, main, **plan | {"problem": plan["problem"] + full * (len(started) > 1)})
+        return job(*arguments, **plan | {"problem": plan["problem"] + full * (len(started) > 1)})
 
-    monkeypatch.setattr(KernelEvaluator, "job", on_a_card_that_fills)
+    monkeypatch.setattr(evaluator.jobs, "model_job", on_a_card_that_fills)
     found = score(evaluator, candidate())
     assert (found.reward, found.retry, "no room" in found.detail) == (None, True, True)
 

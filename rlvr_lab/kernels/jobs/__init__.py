@@ -33,6 +33,10 @@ _OUT_OF_MEMORY = r"MemoryError|out of memory|allocate memory|ALLOC_FAILED"
 """torch has an exception type for only some of these."""
 
 
+class BrokeRule(Exception):
+    """The candidate did something that is not allowed. The message tells it what."""
+
+
 def encode(fields: dict[str, Any], data: bytes = b"") -> bytes:
     return json.dumps(fields).encode() + b"\n" + data
 

@@ -11,28 +11,27 @@ from typing import Any
 
 import torch
 
-from rlvr_lab.kernels.jobs import Host, Message, inputs, native
-from rlvr_lab.kernels.jobs.devices import open_device
-from rlvr_lab.kernels.jobs.runner import serve
+from rlvr_lab.kernels.jobs import Host, Message, native
+from rlvr_lab.kernels.jobs.runner import make_inputs, make_model, open_clock, read_out, run_file, serve
 
 
 class Stock:
     def __init__(self, host: Host, device: str, problem: str) -> None:
-        self._device, self._source = open_device(device).device, problem
+        self._device, self._source = open_clock(device).device, problem
         native.install(host)
 
     def evaluate(self, candidate: str, iterations: int) -> Message:
         problem, reference = self._load()
-        theirs = self._time(reference, self._inputs(problem, 0), iterations)
-        kind = inputs.run_file("candidate", candidate, vars(problem)).ModelNew
-        model = inputs.make_model(kind, problem, self._device)
+        reference_seconds = self._time(reference, self._inputs(problem, 0), iterations)
+        kind = run_file("candidate", candidate, vars(problem)).ModelNew
+        model = make_model(kind, problem, self._device)
         for seed in range(5):
             given = self._inputs(problem, seed)
             want, got = reference(*given), model(*given)
             self._wait()
             if not _is_close(want, got):
                 return {"speedup": None}, b""
-        return {"speedup": theirs / self._time(model, self._inputs(problem, 0), iterations)}, b""
+        return {"speedup": reference_seconds / self._time(model, self._inputs(problem, 0), iterations)}, b""
 
     def shortcuts(self) -> Message:
         """Which answers pass on all five inputs, with no work done."""
@@ -46,14 +45,14 @@ class Stock:
                 return {"passing": [], "output": None}, b""
             answers = {"zeros": [torch.zeros_like(want)], "identity": given, "constant": [first]}
             passing = {name for name in passing if any(_is_close(want, got) for got in answers[name])}
-        return {"passing": sorted(passing), "output": inputs.read_out([first], 0, 1)[0][0]}, b""
+        return {"passing": sorted(passing), "output": read_out([first], 0, 1)[0][0]}, b""
 
     def _load(self) -> tuple[Any, Any]:
-        problem = inputs.run_file("problem", self._source)
-        return problem, inputs.make_model(problem.Model, problem, self._device)
+        problem = run_file("problem", self._source)
+        return problem, make_model(problem.Model, problem, self._device)
 
     def _inputs(self, problem: Any, seed: int) -> list[Any]:
-        return inputs.make_inputs(problem, seed, False, self._device)
+        return make_inputs(problem, seed, False, self._device)
 
     def _time(self, model: Any, given: list[Any], iterations: int) -> float:
         times = []

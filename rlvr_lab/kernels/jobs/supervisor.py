@@ -29,16 +29,29 @@ from typing import Any, NoReturn
 
 import torch
 
-from rlvr_lab.kernels.jobs import ALARM, FORGED, MAX_MESSAGE_BYTES, Host, Message, decode, encode, inputs
-from rlvr_lab.kernels.jobs.devices import LEFT_RUNNING, PATIENCE_SECONDS, Broke, has_children
-from rlvr_lab.kernels.jobs.runner import Runner, is_same, serve
+from rlvr_lab.kernels.jobs import ALARM, FORGED, MAX_MESSAGE_BYTES, BrokeRule, Host, Message, decode, encode
+from rlvr_lab.kernels.jobs.runner import (
+    LEFT_RUNNING,
+    MOST_OUTPUTS,
+    PATIENCE_SECONDS,
+    Runner,
+    has_children,
+    is_same,
+    make_inputs,
+    model_seed,
+    read_out,
+    run_file,
+    seed_all,
+    serve,
+    tensors_in,
+)
 from rlvr_lab.process.channel import BadMessage, Channel, ChannelClosed
 
 _SET_DEATH_SIGNAL, _SET_DUMPABLE = 1, 4
 _HEADER, _PLACE = struct.Struct("dQ"), struct.Struct("QQ")
 """Shared memory starts with the call's seconds and its number of outputs, and then each one's address and size."""
 _FIRST_INPUT, _ALIGNMENT = 8192, 64
-_OF_A_FAILURE = ("raised", "rule", "memory")
+_FAILURE_FIELDS = ("raised", "rule", "memory")
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 Layout = tuple[int, int, torch.dtype, tuple[int, ...], tuple[int, ...]]
@@ -74,9 +87,9 @@ class Child:
         self._output = None
         given = _Unpacker(data, self._shared).load()
         model, operators = runner.model, runner.operators(watched)
-        inputs.seed_all(seed, runner.device)
+        seed_all(seed, runner.device)
         if has_children():
-            raise Broke(LEFT_RUNNING)
+            raise BrokeRule(LEFT_RUNNING)
         with operators.watching() if operators else nullcontext():
             # All between the two stops is charged, and a candidate could skip it, so it is kept short.
             os.kill(*stop)
@@ -84,18 +97,18 @@ class Child:
             output = model(*given)
             seconds = perf_counter() - started
             if active_count() > 1:
-                raise Broke(LEFT_RUNNING)
-            tensors = [output] if type(output) is torch.Tensor else inputs.tensors_in(output, runner.device)
+                raise BrokeRule(LEFT_RUNNING)
+            tensors = [output] if type(output) is torch.Tensor else tensors_in(output, runner.device)
             _HEADER.pack_into(header, 0, seconds, len(tensors))
             for number, each in enumerate(tensors, 1):
                 size = each.nbytes if each.is_contiguous() else _span(each)
                 _PLACE.pack_into(header, number * _PLACE.size, each.data_ptr(), size)
             os.kill(*stop)
         self._output = output  # A thread may still be writing to it.
-        runner.originals.check()
+        runner.patch_guard.check()
         forms = [
             [str(each.dtype), each.shape, each.stride(), each.is_conj()]
-            for each in inputs.tensors_in(output, runner.device)
+            for each in tensors_in(output, runner.device)
         ]
         return {"forms": forms, "operators": sorted(operators.names) if operators else []}, b""
 
@@ -136,17 +149,17 @@ class Supervisor:
         libc.clock_getcpuclockid(self._pid, ctypes.byref(self._cpu_clock))
 
     def load(self) -> Message:
-        self._problem = inputs.run_file("problem", self._source)
+        self._problem = run_file("problem", self._source)
         self._send({"step": "load"})
-        self._answer()
+        self._next_answer()
         return {}, b""
 
     def prepare(self, seed: int, varied: bool, watched: bool) -> Message:
-        packer = _Packer(inputs.make_inputs(self._problem, seed, varied, self._device))
-        self._send({"step": "call", "seed": inputs.models_seed(seed), "watched": watched}, packer.data)
+        packer = _Packer(make_inputs(self._problem, seed, varied, self._device))
+        self._send({"step": "call", "seed": model_seed(seed), "watched": watched}, packer.data)
         self._until_stopped()
         if self._has_other_processes():  # Which would not have stopped.
-            raise Broke(LEFT_RUNNING)
+            raise BrokeRule(LEFT_RUNNING)
         self._used = time.clock_gettime(self._cpu_clock.value)
         self._given = [(self._shared.tensor(layout).copy_(made), made) for layout, made in packer.tensors]
         return {}, b""
@@ -159,7 +172,7 @@ class Supervisor:
         # A C thread lingers for a moment after it is joined, so those are waited for, on the clock.
         while len(os.listdir(f"/proc/{self._pid}/task")) > 1 or self._has_other_processes():  # noqa: PTH208
             if perf_counter() > deadline:
-                raise Broke(LEFT_RUNNING)
+                raise BrokeRule(LEFT_RUNNING)
             os.kill(self._pid, signal.SIGCONT)
             time.sleep(1e-5)
             os.kill(self._pid, signal.SIGSTOP)
@@ -168,7 +181,7 @@ class Supervisor:
         return {"seconds": seconds}, b""
 
     def read(self, seed: int, most: int) -> Message:
-        count = min(_HEADER.unpack_from(self._shared.header)[1], inputs.MOST_OUTPUTS)
+        count = min(_HEADER.unpack_from(self._shared.header)[1], MOST_OUTPUTS)
         copies = [
             self._copy(*_PLACE.unpack_from(self._shared.header, number * _PLACE.size))
             for number in range(1, count + 1)
@@ -176,17 +189,17 @@ class Supervisor:
         changed = not all(is_same(*pair) for pair in self._given)
         used = time.clock_gettime(self._cpu_clock.value) - self._used
         if os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)[0]:
-            raise Broke("It ran while its output was read. Finish the work before returning.")
+            raise BrokeRule("It ran while its output was read. Finish the work before returning.")
         os.kill(self._pid, signal.SIGCONT)
-        told = self._answer()
+        answer = self._next_answer()
         try:
-            tensors = [_formed(copy, *form) for copy, form in zip(copies, told["forms"], strict=True)]
+            tensors = [_as_tensor(copy, *form) for copy, form in zip(copies, answer["forms"], strict=True)]
         except (LookupError, TypeError, ValueError, RuntimeError):
-            raise Broke(FORGED) from None
-        outputs, data = inputs.read_out(tensors, seed, most)
+            raise BrokeRule(FORGED) from None
+        outputs, data = read_out(tensors, seed, most)
         return {
             "outputs": outputs,
-            "operators": told.get("operators"),
+            "operators": answer.get("operators"),
             "changed": changed,
             "used": used,
         }, data
@@ -199,7 +212,7 @@ class Supervisor:
             while rest and (count := os.preadv(self._memory, [rest], address + size - len(rest))):
                 rest = rest[count:]
         if rest:
-            raise Broke("It returned a tensor whose memory cannot be read.")
+            raise BrokeRule("It returned a tensor whose memory cannot be read.")
         return copy
 
     def _has_other_processes(self) -> bool:
@@ -212,7 +225,7 @@ class Supervisor:
             if self._woken in ready:
                 os.read(self._woken, 4096)
             elif self._receive() is not None:
-                raise Broke(FORGED)
+                raise BrokeRule(FORGED)
 
     def _has_stopped(self, options: int) -> bool:
         pid, status = os.waitpid(self._pid, os.WUNTRACED | options)
@@ -220,7 +233,7 @@ class Supervisor:
             _end_with(status)
         return bool(pid)
 
-    def _answer(self) -> dict[str, Any]:
+    def _next_answer(self) -> dict[str, Any]:
         while (message := self._receive()) is None:
             pass
         return message
@@ -232,13 +245,13 @@ class Supervisor:
         except ChannelClosed:
             _end_with(os.waitpid(self._pid, 0)[1])
         except BadMessage:
-            raise Broke(FORGED) from None
+            raise BrokeRule(FORGED) from None
         if "build" in message:
             self._host.send({"build": message["build"]})
             self._send(*self._host.receive())
             return None
         if "raised" in message or "rule" in message:
-            self._host.send({key: value for key, value in message.items() if key in _OF_A_FAILURE})
+            self._host.send({key: value for key, value in message.items() if key in _FAILURE_FIELDS})
             self._host.receive()  # The host ends the job.
         return message
 
@@ -289,7 +302,7 @@ def _span(tensor: torch.Tensor) -> int:
     return (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
 
 
-def _formed(copy: torch.Tensor, dtype: str, shape: Any, strides: Any, conjugate: bool) -> torch.Tensor:
+def _as_tensor(copy: torch.Tensor, dtype: str, shape: Any, strides: Any, conjugate: bool) -> torch.Tensor:
     flat = copy.view(_DTYPES[dtype]) if len(copy) else torch.empty(0, dtype=_DTYPES[dtype])
     tensor = flat.as_strided(shape, strides)
     return tensor.conj() if conjugate else tensor

@@ -1,4 +1,4 @@
-"""Models' replies: the verifier, the refinement loop and the audit."""
+"""Models' completions: the verifier, the refinement loop and the audit."""
 
 import pytest
 
@@ -16,19 +16,19 @@ class Scripted:
         self.turns = iter(turns)
 
     def sample(self, prompts, **_):
-        replies = [
+        completions = [
             each if isinstance(each, Completion) else Completion(each, 1, False) for each in next(self.turns)
         ]
-        return [[reply] for reply, _ in zip(replies, prompts, strict=True)]
+        return [[completion] for completion, _ in zip(completions, prompts, strict=True)]
 
 
 def test_the_kernel_is_the_last_block_that_names_it_outside_any_thinking():
-    for reply in (
+    for completion in (
         candidate(),
         f"{WRONG}\nOr:\n{RIGHT}\n```python\nprint(1)\n```",
         f"<think>{WRONG}</think>\n{RIGHT}",
     ):
-        assert extract_kernel(reply).strip() == candidate().strip()
+        assert extract_kernel(completion).strip() == candidate().strip()
     assert extract_kernel(f"<think>\n{RIGHT}\n</think>I cannot.") == ""
 
 
@@ -42,8 +42,8 @@ def test_no_prompt_shows_its_own_answer(language):
 def test_the_verifier_times_a_copy_once_and_counts_an_import_that_cannot_run(evaluator, monkeypatch):
     monkeypatch.setitem(evaluator.machine, "triton", None)
     [task] = kernel_tasks(problem())
-    replies = [RIGHT, "Yes:\n" + RIGHT, WRONG, "No.", "import triton\nclass ModelNew: pass"]
-    scores = KernelVerifier(evaluator).batch([*replies, RIGHT], [task] * 5 + [Task("none")])
+    completions = [RIGHT, "Yes:\n" + RIGHT, WRONG, "No.", "import triton\nclass ModelNew: pass"]
+    scores = KernelVerifier(evaluator).batch([*completions, RIGHT], [task] * 5 + [Task("none")])
     assert [score.status for score in scores] == ["pass", "pass", "fail", "no_answer", "fail", "error"]
     assert scores[0] is scores[1]
 
@@ -60,9 +60,9 @@ def test_refinement_feeds_back_discounts_and_leaves_out_a_servers_fault(evaluato
     policy = Scripted([f"<think>Hmm.</think>{WRONG}", "No.", down], [RIGHT, WRONG])
     done = refine(policy, problem(), trajectories=3, turns=2, evaluator=evaluator)
     rows = {(row["trajectory"], row["turn"]): row for row in done.rows}
-    paid = rows[0, 1]["reward"]
-    assert paid > 0.3
-    assert [row["return"] for row in rows.values()] == [0.4 * paid, 0, None, paid, 0]
+    reward = rows[0, 1]["reward"]
+    assert reward > 0.3
+    assert [row["return"] for row in rows.values()] == [0.4 * reward, 0, None, reward, 0]
     assert sum(row["advantage"] or 0 for row in done.rows) == pytest.approx(0)
     assert rows[0, 1]["advantage"] > rows[0, 0]["advantage"] > 0 > rows[1, 0]["advantage"]
     _, shown, feedback = (message["content"] for message in rows[0, 1]["prompt"])

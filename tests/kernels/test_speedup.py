@@ -5,14 +5,15 @@ import pytest
 from scipy import stats
 
 from rlvr_lab.kernels import KernelResult, KernelSuite, fast_p
-from rlvr_lab.kernels.timing import DRIFT, Reading, speedup
+from rlvr_lab.kernels.trial import DRIFT, speedup
 from rlvr_lab.kernels.verifier import discounted
+from rlvr_lab.kernels.workers import Timing
 
-WAY = 5e-5
+ROUND_TRIP = 5e-5
 
 
-def readings(seconds, claimed=None):
-    return [Reading(claimed or each, each + WAY) for each in seconds]
+def timings(seconds, claimed=None):
+    return [Timing(claimed or each, each + ROUND_TRIP) for each in seconds]
 
 
 def timed(speed, low, high):
@@ -22,23 +23,21 @@ def timed(speed, low, high):
 @pytest.mark.parametrize("count", [10, 30, 100])
 def test_the_interval_is_the_sign_tests(count):
     ratios = np.random.default_rng(0).lognormal(0.5, 0.3, count)
-    found = speedup(readings(1e-3 * ratios), readings([1e-3] * count))
+    found = speedup(timings(1e-3 * ratios), timings([1e-3] * count))
     low, high = stats.quantile_test(ratios).confidence_interval(0.95)
     assert [found["speedup"], found["low"] * DRIFT, found["high"] / DRIFT] == pytest.approx(
         [np.median(ratios), low, high]
     )
 
 
-def test_a_slow_moment_costs_both_sides_alike():
+def test_a_slow_moment_costs_both_models_alike():
     machine = np.repeat([1e-3, 5e-3, 2e-3, 9e-3], 25)
-    found = speedup(readings(2 * machine), readings(machine))
+    found = speedup(timings(2 * machine), timings(machine))
     assert [found[key] for key in ("speedup", "low", "high")] == pytest.approx([2, 2 / DRIFT, 2 * DRIFT])
 
 
 def test_a_time_that_our_clock_belies_is_not_believed():
-    assert speedup(readings([1e-3] * 20), readings([2e-3] * 20, claimed=1e-9))["speedup"] == pytest.approx(
-        0.5
-    )
+    assert speedup(timings([1e-3] * 20), timings([2e-3] * 20, claimed=1e-9))["speedup"] == pytest.approx(0.5)
 
 
 def test_the_reward():

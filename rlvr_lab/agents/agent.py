@@ -1,17 +1,21 @@
-"""Agents with no model: the task's own solution, doing nothing, and a list of commands."""
+"""The agents that attempt Harbor tasks (a model, a script, the task's own solution), and running one trial."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
-from typing import Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Protocol
 
-from rlvr_lab.agents.asking import ask
-from rlvr_lab.agents.episode import Episode
+from rlvr_lab.agents.environment import MAX_TURNS, HarborEnvironment, HarborState, Seconds, Trial, Turns
+from rlvr_lab.agents.episode import Episode, check_task
 from rlvr_lab.agents.shell import opening
-from rlvr_lab.agents.task import as_archive
-from rlvr_lab.errors import InputError
+from rlvr_lab.agents.task import HarborTask
+from rlvr_lab.environments import Sampling, State
+from rlvr_lab.environments.rollout import Sampler, rollout, take_turns, turn_sampler
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.policy import Policy
-from rlvr_lab.sandbox import SandboxError, Unsupported
+from rlvr_lab.runs.digests import digest
+from rlvr_lab.sandbox import Sandbox, Snapshot
+from rlvr_lab.settings import between, check_fields
+from rlvr_lab.verifiers import Score
 
 
 class Agent(Protocol):
@@ -22,9 +26,65 @@ class Agent(Protocol):
         """Take the agent's turn, with `episode.act` or `episode.run`. It may be called from many threads."""
 
 
+class AgentFailed(RuntimeError):
+    """The model or the sandbox failed, and not through anything that the agent did."""
+
+    def __init__(self, error: Score) -> None:
+        super().__init__(error.detail)
+        self.error = error
+
+
+@dataclass(frozen=True)
+class ShellAgent:
+    """The whole of an agent: ask the model, run its command, show it the output, and ask again.
+
+    Args:
+        policy: The model, local or served.
+        max_turns: The most completions in one trial.
+        max_tokens: The most tokens in each completion.
+        seconds: The time of the model and its commands together, in place of each task's own limit.
+        temperature: Of sampling. 0 is greedy.
+    """
+
+    policy: Policy
+    _: KW_ONLY
+    max_turns: Turns = MAX_TURNS
+    max_tokens: Annotated[int, between(1, 2**24)] = 256
+    seconds: Seconds | None = None
+    temperature: Annotated[float, between(0, 1e6)] = 1.0
+    name: ClassVar[str] = "shell"
+
+    def __post_init__(self) -> None:
+        if not callable(getattr(self.policy, "sample", None)):
+            raise InputError(f"The policy is a {type(self.policy).__name__}. Give one with `sample`.")
+        check_fields(self, skip=["policy"])
+
+    def run(self, episode: Episode, seed: int) -> None:
+        """Take turns until the model is done or meets a limit.
+
+        Args:
+            episode: An episode that has been entered.
+            seed: Each turn's seed is derived from it.
+        """
+        episode.time_limit = self.seconds or episode.time_limit
+        episode.shown = opening(episode.task)
+        environment = HarborEnvironment([episode.task], episode.sandbox, max_turns=self.max_turns)
+        state = HarborState(environment.tasks[0], list(episode.shown), episode=episode, agent=self.name)
+        sample = turn_sampler(self.policy, Sampling(self.max_tokens, self.temperature), seed=seed)
+        take_turns(sample, environment, [state])
+        if state.error:
+            raise AgentFailed(state.error)
+        state.settle()
+
+
 @dataclass(frozen=True)
 class ScriptedAgent:
-    """Runs its commands in order, whatever they print."""
+    """Runs its commands in order, whatever they print.
+
+    Args:
+        commands: Shell commands, as text.
+        name: What its trajectories and run folders call it.
+    """
 
     commands: Sequence[str]
     _: KW_ONLY
@@ -37,6 +97,12 @@ class ScriptedAgent:
         object.__setattr__(self, "commands", tuple(commands))
 
     def run(self, episode: Episode, seed: int) -> None:
+        """Run each command.
+
+        Args:
+            episode: An episode that has been entered.
+            seed: Not used.
+        """
         for command in self.commands:
             episode.run(command)
 
@@ -47,15 +113,7 @@ class Oracle:
     name = "oracle"
 
     def run(self, episode: Episode, seed: int) -> None:
-        if not episode.task.has_solution:
-            raise Unsupported("The task has no solution/solve.sh for the oracle to run.")
-        try:
-            episode.machine.unpack(as_archive(episode.task.path / "solution", "/solution"))
-        except OSError as error:
-            raise SandboxError(f"The solution could not be copied in: {error}.") from error
-        log = "/logs/agent/oracle.txt"  # So that no amount of output ends it.
-        command = f"/solution/solve.sh > {log} 2>&1; status=$?; tail -c 4000 {log}; exit $status"
-        episode.run(command, env=episode.task.solution_env)
+        episode.run_solution()
 
 
 def as_agent(agent: Any) -> Agent:
@@ -65,62 +123,88 @@ def as_agent(agent: Any) -> Agent:
         return ScriptedAgent((), name="nop")
     if not (callable(getattr(agent, "run", None)) and isinstance(getattr(agent, "name", None), str)):
         raise InputError(
-            f"The agent is {agent!r:.40}. Give oracle, nop, a ShellAgent or a ScriptedAgent, or name a --model."
+            f"The agent is {agent!r:.40}. Give oracle, nop, a ShellAgent or a ScriptedAgent, or name a ",
+            Argument("`model`", "--model"),
+            ".",
         )
     return agent
 
 
-# The whole of an agent: ask the model, run its command, show it the output, and ask again.
+def agent_settings(agent: Agent) -> dict[str, Any]:
+    """The settings of a `HarborEnvironment` that an agent brings with it."""
+    attested = {"name": agent.name}
+    if isinstance(agent, ShellAgent):
+        return {"agent": attested, "max_turns": agent.max_turns, "agent_seconds": agent.seconds}
+    if isinstance(agent, ScriptedAgent):
+        attested["commands"] = digest(agent.commands)
+    return {"agent": attested, "has_model": False}
 
 
-@dataclass(frozen=True)
-class ShellAgent:
-    """`max_tokens` is for each reply. `seconds`, if given, replaces each task's own time limit."""
+def agent_sampler(agent: Agent, *, seed: int) -> Sampler:
+    """In a policy's place: the agent does all its work on the episode at the first turn, which ends the rollout."""
 
-    policy: Policy
-    _: KW_ONLY
-    max_turns: int = 20
-    max_tokens: int = 256
-    seconds: float | None = None
-    temperature: float = 1.0
-    name: ClassVar[str] = "shell"
+    def act(state: State) -> None:
+        assert isinstance(state, HarborState)
+        try:
+            with state.catching_faults():
+                agent.run(state.episode, seed + state.index)
+        except AgentFailed as failure:
+            state.error = failure.error
 
-    def run(self, episode: Episode, seed: int) -> None:
-        episode.time_limit = self.seconds or episode.time_limit
-        episode.shown = opening(episode.task)
-        messages = list(episode.shown)
-        for _ in range(self.max_turns):
-            reply = ask(
-                self.policy,
-                messages,
-                episode,
-                max_tokens=self.max_tokens,
-                temperature=self.temperature,
-                seed=seed,
-            )
-            if reply is None or (output := episode.act(reply)) is None:
-                return
-            messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": output}]
-        episode.stop = "turns"
-
-    def __post_init__(self) -> None:
-        _check(self)
+    return lambda states: list(map(act, states))
 
 
-def _check(agent: ShellAgent) -> None:
-    if not callable(getattr(agent.policy, "sample", None)):
-        raise InputError(f"The policy is a {type(agent.policy).__name__}. Give one with `sample`.")
-    ranges = {
-        "max_turns": (1, 10_000),
-        "max_tokens": (1, 2**24),
-        "temperature": (0.0, 1e6),
-        **({} if agent.seconds is None else {"seconds": (0.001, 1e6)}),
-    }
-    for name, (least, most) in ranges.items():
-        value, whole = getattr(agent, name), isinstance(least, int)
-        is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-        if not is_number or not least <= value <= most:
-            raise InputError(
-                f"{name} is {value!r}. Give a {'whole ' * whole}number from {least:g} to {most:,.0f}."
-            )
-        object.__setattr__(agent, name, int(value) if whole else float(value))
+def run_trial(
+    task: HarborTask,
+    agent: Agent | str,
+    *,
+    sandbox: Sandbox | str | None = None,
+    grading: str = "separate",
+    network: bool = False,
+    start: Snapshot | None = None,
+    seed: int = 0,
+) -> Trial:
+    """Let an agent attempt a task, and grade it. A fault of the sandbox or the model's server is an `error`.
+
+    Args:
+        task: One from `load_harbor_tasks`.
+        agent: `oracle`, `nop`, a `ShellAgent`, a `ScriptedAgent`, or anything with `name` and `run(episode, seed)`.
+        sandbox: A sandbox or a back end's name. None takes the first that works here.
+        grading: `separate` runs the tests in a fresh machine, and `shared` in the agent's own.
+        network: Whether a task that asks for the network gets it.
+        start: A snapshot to start from, in place of the task's image.
+        seed: Passed to the agent.
+    """
+    actor = as_agent(agent)
+    check_task(task)
+    environment = HarborEnvironment(
+        [task],
+        sandbox,
+        grading=grading,
+        network=network,
+        check_solutions="never",
+        snapshots={task.name: start} if start else {},
+        **agent_settings(actor),
+    )
+    [done] = rollout(agent_sampler(actor, seed=seed), environment, environment.tasks)
+    assert isinstance(done.state, HarborState)
+    return done.state.trial()
+
+
+def oracle_fault(
+    task: HarborTask,
+    *,
+    sandbox: Sandbox | str | None = None,
+    grading: str = "separate",
+    network: bool = False,
+) -> str | None:
+    """Why no agent can be scored on a task here. None if its solution passes, or it has none to try.
+
+    Args:
+        task: One from `load_harbor_tasks`.
+        sandbox: A sandbox or a back end's name. None takes the first that works here.
+        grading: `separate` runs the tests in a fresh machine, and `shared` in the agent's own.
+        network: Whether a task that asks for the network gets it.
+    """
+    fault = HarborEnvironment([task], sandbox, grading=grading, network=network).check(task.name)
+    return None if fault is None else fault.detail

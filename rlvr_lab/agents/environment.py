@@ -1,21 +1,36 @@
-"""A trial: one agent, one task, from start-up to the grade."""
+"""Harbor tasks as an `Environment`: a rollout is an `Episode`, and a finished one is a `Trial`."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Any, Literal, Self
 
-from rlvr_lab.agents.agent import Agent, as_agent
-from rlvr_lab.agents.asking import NoReply
-from rlvr_lab.agents.episode import Episode, Turn, is_passing
+from rlvr_lab.agents.episode import Episode, Turn, check_options, unscored_by
+from rlvr_lab.agents.shell import EXAMPLE, SHOWN_CHARACTERS, SYSTEM, opening
 from rlvr_lab.agents.task import HarborTask
+from rlvr_lab.environments import Environment, Row, Sampling, State
+from rlvr_lab.environments.rollout import for_each
+from rlvr_lab.policy import Completion
 from rlvr_lab.printed import Printed
+from rlvr_lab.runs.digests import digest
 from rlvr_lab.sandbox import Sandbox, SandboxError, Snapshot, Unsupported
+from rlvr_lab.settings import between, checked
+from rlvr_lab.tasks import Message, Task
 from rlvr_lab.verifiers import Score
 
+MAX_TURNS, CONCURRENCY = 20, 16
+Turns = Annotated[int, between(1, 10_000)]
+Seconds = Annotated[float, between(0.001, 1e6)]
 _QUOTED_CHARACTERS = 300
 
 
 @dataclass(frozen=True, repr=False)
 class Trial(Printed):
+    """One agent's attempt at one task, from start-up to the grade."""
+
     score: Score
     trajectory: dict[str, Any]
     """In ATIF."""
@@ -31,31 +46,8 @@ class Trial(Printed):
         return f"Trial({self.score.status}, reward {self.score.reward}, {len(self.turns)} turns)"
 
 
-def run_trial(
-    task: HarborTask,
-    agent: Agent | str,
-    *,
-    sandbox: Sandbox | str | None = None,
-    grading: str = "separate",
-    network: bool = False,
-    start: Snapshot | None = None,
-    seed: int = 0,
-) -> Trial:
-    """Let `agent` attempt `task`, and grade it. A fault of the sandbox or the model's server is an `error`."""
-    actor = as_agent(agent)
-    episode = Episode(task, sandbox=sandbox, grading=grading, network=network, start=start)
-    try:
-        with episode:
-            actor.run(episode, seed)
-            episode.grade()
-    except (SandboxError, Unsupported, NoReply) as error:
-        retry = error.retry if isinstance(error, NoReply) else is_passing(error)
-        episode.score = episode.score or Score(None, "error", detail=str(error), retry=retry)
-    return as_trial(episode, actor.name)
-
-
 def as_trial(episode: Episode, agent: str) -> Trial:
-    """Of an episode that has ended."""
+    """Of an episode that has ended. One that is still open is graded first."""
     return Trial(
         episode.grade(),
         episode.trajectory(agent),
@@ -67,24 +59,277 @@ def as_trial(episode: Episode, agent: str) -> Trial:
     )
 
 
-def unscored(trial: Trial, why: str) -> Trial:
-    score = Score(None, "error", trial.score.extracted, why, retry=trial.score.retry)
-    extra = {key: value for key, value in trial.trajectory["extra"].items() if key != "parts"}
-    return replace(trial, score=score, trajectory=trial.trajectory | {"extra": extra | score.to_dict()})
+@dataclass(eq=False, kw_only=True)
+class HarborState(State):
+    """The episode keeps the turns, as an agent with no model acts on it directly."""
+
+    episode: Episode
+    agent: str
+
+    def __post_init__(self) -> None:
+        self.seconds = self.episode.seconds  # The model's seconds count against the agent's time limit.
+
+    @property
+    def turns(self) -> int:
+        return len(self.episode.turns)
+
+    @contextmanager
+    def catching_faults(self) -> Iterator[None]:
+        """A fault of the sandbox leaves this rollout unscored, and the others go on."""
+        try:
+            yield
+        except (SandboxError, Unsupported) as fault:
+            self.error = self.episode.score or unscored_by(fault)
+
+    def settle(self) -> None:
+        """Tell the episode of an ending that the rollout loop gave it."""
+        self.episode.stop = self.episode.stop or self.stop
+        self.episode.score = self.episode.score or self.error
+
+    def trial(self) -> Trial:
+        self.settle()
+        return as_trial(self.episode, self.agent)
+
+    def row(self, score: Score) -> Row:
+        trial, task = self.trial(), self.task
+        turns = trial.turns
+        return {
+            "id": task.id,
+            "prompt": task.prompt,
+            "answer": None,
+            "completion": "\n\n".join(turn.reply or turn.command or "" for turn in turns),
+            **score.to_dict(),
+            "tokens": sum(turn.tokens for turn in turns),
+            "truncated": trial.stop in ("turns", "context") or any(turn.truncated for turn in turns),
+            "prompt_tokens": sum(turn.prompt_tokens for turn in turns),
+            "context": max((turn.prompt_tokens + turn.tokens for turn in turns), default=0),
+            "turns": len(turns),
+            "stop": trial.stop,
+            **{f"seconds/{phase}": seconds for phase, seconds in trial.seconds.items()},
+            "sandbox_seconds": trial.sandbox_seconds,
+            "trajectory": trial.trajectory,
+        }
 
 
-def oracle_fault(
-    task: HarborTask,
-    *,
-    sandbox: Sandbox | str | None = None,
-    grading: str = "separate",
-    network: bool = False,
-) -> str | None:
-    """Why no agent can be scored on `task` here. None if its solution passes, or it has none to try."""
-    if not task.has_solution:
+@dataclass(eq=False)
+class HarborEnvironment(Environment):
+    """Each completion is a shell command, whose output is the next observation. The task's own tests score it."""
+
+    suite: Sequence[HarborTask]
+    sandbox: Sandbox | str | None
+    """An open one, which the caller closes. Given a name or None, each episode opens and closes its own."""
+    _: KW_ONLY
+    heldout_suite: Sequence[HarborTask] = ()
+    grading: str = "separate"
+    network: bool = False
+    max_turns: int = MAX_TURNS
+    agent_seconds: float | None = None
+    """Replaces each task's own time limit."""
+    concurrency: int = CONCURRENCY
+    agent: Mapping[str, str] = field(default_factory=lambda: {"name": "shell"})
+    """What is attested of whoever acts."""
+    has_model: bool = True
+    check_solutions: Literal["until_sound", "once", "as_scored", "never"] = "until_sound"
+    """A task whose own solution fails here is unscored. Training checks again at each batch `until_sound`,
+    an evaluation checks `once`, and the oracle's rollouts are their own check, `as_scored`."""
+    sound: set[str] = field(default_factory=set)
+    """The names of the tasks that have passed that check."""
+    snapshots: Mapping[str, Snapshot] = field(default_factory=dict)
+    """By a task's name, what its rollouts start from in place of its image."""
+    source: str = "in memory"
+    """Where the tasks were read from. This and `pass_env`, the variables that they may read, are only recorded."""
+    pass_env: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_options(self.grading, self.network)
+        self.max_turns = checked("max_turns", self.max_turns, Turns)
+        self.agent_seconds = checked("agent_seconds", self.agent_seconds, Seconds | None)
+        self.concurrency = checked("concurrency", self.concurrency, Annotated[int, between(1, 1024)])
+        self.tasks = [task.as_task() for task in self.suite]
+        self.heldout = [task.as_task() for task in self.heldout_suite]
+        self.by_name = {task.name: task for task in (*self.suite, *self.heldout_suite)}
+        self._faults: dict[str, Score] = {}
+        self._checking = {name: threading.Lock() for name in self.by_name}
+        self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    # One rollout.
+
+    def prompt(self, task: Task) -> list[Message]:
+        return opening(self.by_name[task.id])
+
+    def new_state(self, task: Task) -> HarborState:
+        episode = self._episode(self.by_name[task.id], self.snapshots.get(task.id))
+        return HarborState(task, self.prompt(task), episode=episode, agent=self.agent["name"])
+
+    @contextmanager
+    def reset(self, task: Task) -> Iterator[HarborState]:
+        state = self.new_state(task)
+        episode, state.error = state.episode, self._faults.get(task.id)
+        try:
+            if state.error is None:
+                with state.catching_faults():
+                    episode.__enter__()
+                    episode.time_limit = self.agent_seconds or episode.time_limit
+                    episode.shown = list(state.messages) if self.has_model else episode.shown
+            yield state
+        finally:
+            state.settle()
+            with suppress(SandboxError):  # It has its score already.
+                episode.__exit__()
+
+    def step(self, state: State, completion: Completion) -> list[Message] | None:
+        assert isinstance(state, HarborState)
+        with state.catching_faults():
+            if (output := state.episode.act(completion)) is not None:
+                return [{"role": "user", "content": output}]
         return None
-    trial = run_trial(task, "oracle", sandbox=sandbox, grading=grading, network=network)
-    return solution_fault(trial, task, grading, network)
+
+    def score(self, states: Sequence[State]) -> list[Score]:
+        return for_each(self, self._grade, states)
+
+    def _grade(self, state: State) -> Score:
+        assert isinstance(state, HarborState)
+        episode = state.episode
+        state.settle()
+        with state.catching_faults():
+            episode.grade()
+        state.settle()
+        if self.check_solutions == "as_scored":
+            episode.score = _solution_error(episode) or episode.score
+        return episode.grade()
+
+    def _episode(self, task: HarborTask, start: Snapshot | None = None) -> Episode:
+        episode = Episode(task, sandbox=self.sandbox, grading=self.grading, network=self.network, start=start)
+        with self._lock:
+            self._episodes.add(episode)
+        return episode
+
+    def interrupt(self) -> None:
+        with self._lock:
+            episodes = list(self._episodes)
+        for episode in episodes:
+            episode.interrupt()
+
+    # What the rollouts of one batch share.
+
+    @contextmanager
+    def prepare(self, tasks: Sequence[Task]) -> Iterator[Self]:
+        """Each task's solution is checked, and a group of rollouts starts from one snapshot."""
+        names = [task.id for task in tasks]
+        snapshots, faults = dict(self.snapshots), dict[str, Score]()
+
+        def prepare_task(name: str) -> None:
+            if fault := self.check(name):
+                faults[name] = fault
+            elif names.count(name) > 1:
+                try:
+                    # Without snapshots, each rollout starts from the image.
+                    with self._episode(self.by_name[name]) as first, suppress(Unsupported):
+                        snapshots[name] = kept.enter_context(first.machine.snapshot())
+                except (SandboxError, Unsupported, OSError) as error:
+                    faults[name] = unscored_by(error)
+
+        with ExitStack() as kept:
+            for_each(self, prepare_task, list(dict.fromkeys(names)))
+            prepared = copy(self)
+            prepared.snapshots, prepared._faults = snapshots, faults
+            yield prepared
+
+    def check(self, name: str) -> Score | None:
+        """The `error` that a task's rollouts get if its own solution does not pass here."""
+        task = self.by_name[name]
+        if self.check_solutions in ("as_scored", "never") or not task.has_solution:
+            return None
+        with self._checking[name]:
+            if name in self.sound or name in self._faults:
+                return self._faults.get(name)
+            episode = self._episode(task)
+            try:
+                with episode:
+                    episode.run_solution()
+                    episode.grade()
+            except (SandboxError, Unsupported) as error:
+                episode.score = episode.score or unscored_by(error)
+            if (fault := _solution_error(episode)) is None:
+                self.sound.add(name)
+                return None
+            fault = replace(fault, extracted=None)  # That reward was the oracle's.
+            if self.check_solutions == "once" and not fault.retry and not episode.interrupted:
+                self._faults[name] = fault
+            return fault
+
+    # What a run folder records.
+
+    def conditions(self, tasks: Sequence[Task], sampling: Sampling) -> dict[str, Any]:
+        suite = [self.by_name[task.id] for task in tasks]
+        content = digest(sorted([task.name, task.digest, task.instruction] for task in suite))
+        of_the_model = {
+            "prompt": {
+                "system": SYSTEM,
+                "examples": [list(turn) for turn in EXAMPLE],
+                "chat_template_kwargs": dict(sampling.chat_template_kwargs or {}),
+            },
+            "sampling": {"temperature": sampling.temperature},
+            "limits": {
+                "max_turns": self.max_turns,
+                "max_tokens": sampling.max_tokens,
+                "seconds": self.agent_seconds,
+                "output_characters": SHOWN_CHARACTERS,
+            },
+        }
+        return {
+            # The names of the variables that were passed, and never their values.
+            "suite": {"tasks": len(suite), "content": content, "variables": sorted(set(self.pass_env))},
+            "verifier": {"name": "harbor"},
+            "agent": dict(self.agent),
+            **(of_the_model if self.has_model else dict.fromkeys(of_the_model)),
+            "sandbox": self._describe_sandbox(),
+            "grading": self.grading,
+            "network": self.network,
+            "libraries": {},
+        }
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "tasks": self.source,
+            "pass_env": list(self.pass_env),
+            "agent": self.agent["name"],
+            "grading": self.grading,
+            "network": self.network,
+            "max_turns": self.max_turns if self.has_model else None,
+            "agent_seconds": self.agent_seconds,
+        }
+
+    def reward_identity(self) -> dict[str, Any]:
+        rules = {"max_turns": self.max_turns, "grading": self.grading, "network": self.network}
+        return {"verifier": {"name": "harbor"}, "reward": digest([self._describe_sandbox()["name"], rules])}
+
+    def _describe_sandbox(self) -> dict[str, Any]:
+        assert not isinstance(self.sandbox, str | None), "Only an open sandbox can be attested."
+        return self.sandbox.describe()
+
+    def warnings(self) -> list[str]:
+        """What the tasks do not get, though they are scored."""
+        runnable = [task for task in self.suite if not task.unsupported]
+        unchecked = [task.name for task in runnable if not task.has_solution]
+        parallel = [task.name for task in runnable if max(task.agent.cpus, task.grader.cpus) > 1]
+        return [
+            f"{what}: {', '.join(names[:3])}{f' and {len(names) - 3} more' * (len(names) > 3)}."
+            for what, names in (
+                ("No solution, so not shown to be solvable here", unchecked),
+                ("More than one CPU is asked for, and none is reserved", parallel),
+            )
+            if names
+        ]
+
+
+def _solution_error(episode: Episode) -> Score | None:
+    """For an episode in which the task's solution was run."""
+    oracle = as_trial(episode, "oracle")
+    if (fault := solution_fault(oracle, episode.task, episode.grading, episode.network)) is None:
+        return None
+    return Score(None, "error", oracle.score.extracted, fault, retry=oracle.score.retry)
 
 
 def solution_fault(oracle: Trial, task: HarborTask, grading: str, network: bool) -> str | None:
@@ -92,8 +337,8 @@ def solution_fault(oracle: Trial, task: HarborTask, grading: str, network: bool)
     if oracle.score.passed or oracle.score.reward is None:
         return None if oracle.score.passed else oracle.score.detail
     said = [f"The task's own solution does not pass here. {oracle.score.detail}"]
-    if not (solved := oracle.turns[-1].observation or "").endswith("[exit status 0]"):
-        said.append(f'solve.sh ended: "{_end_of(solved)}".')
+    if (solved := oracle.turns[-1]).exit_code != 0:
+        said.append(f'solve.sh ended: "{_end_of(solved.observation or "")}".')
     if oracle.test_output.strip():
         said.append(f'test.sh ended: "{_end_of(oracle.test_output)}".')
     if not network and (task.agent.network or task.grader.network):

@@ -9,7 +9,7 @@ from typing import Any, Self
 from rlvr_lab import __version__
 from rlvr_lab.agents.grading import carried_paths, grade_apart, run_tests
 from rlvr_lab.agents.shell import NOT_RUN, Shell, command_in, is_last, observe, start_shell
-from rlvr_lab.agents.task import HarborTask
+from rlvr_lab.agents.task import HarborTask, as_archive
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion
 from rlvr_lab.sandbox import BrokenImage, Machine, Sandbox, SandboxError, Snapshot, Unsupported, open_sandbox
@@ -27,6 +27,8 @@ class Turn:
     tokens: int = 0
     prompt_tokens: int = 0
     truncated: bool = False
+    exit_code: int | None = None
+    """Of its command, if that ran and was not stopped."""
 
 
 def as_trajectory(
@@ -81,6 +83,11 @@ _STOPS = {
 }
 
 
+def check_task(task: Any) -> None:
+    if not isinstance(task, HarborTask):
+        raise InputError(f"The task is a {type(task).__name__}. Give one from load_harbor_tasks.")
+
+
 def check_options(grading: Any, network: Any) -> None:
     if grading not in GRADINGS:
         raise InputError(f"grading is {grading!r:.40}. Give separate or shared.")
@@ -101,6 +108,10 @@ def is_passing(fault: Exception) -> bool:
     return isinstance(fault, SandboxError) and not isinstance(fault, BrokenImage)
 
 
+def unscored_by(fault: Exception) -> Score:
+    return Score(None, "error", detail=str(fault), retry=is_passing(fault))
+
+
 class Episode:
     """Entering it starts the machine, from the task's image or from the snapshot `start`. Leaving it ends that.
 
@@ -116,8 +127,7 @@ class Episode:
         network: bool = False,
         start: Snapshot | None = None,
     ) -> None:
-        if not isinstance(task, HarborTask):
-            raise InputError(f"The task is a {type(task).__name__}. Give one from load_harbor_tasks.")
+        check_task(task)
         check_options(grading, network)
         self.task, self.grading, self.network = task, grading, network
         self.shown: list[Message] = [{"role": "user", "content": task.instruction}]
@@ -132,15 +142,17 @@ class Episode:
         """Why the agent's turn ended: `done`, `turns`, `time` or `context`."""
         self.test_output = ""
         self.score: Score | None = None
-        self._sandbox: Any = sandbox
+        self.sandbox: Any = sandbox
         self._start, self._held, self._working = start, ExitStack(), ExitStack()
         self._shell: Shell | None = None
+        self._machines: list[Machine] = []
+        self.interrupted = False
 
     def __enter__(self) -> Self:
         check_supported(self.task, self.grading, self.network)
         with ExitStack() as stack, self._timed("startup"):
-            if isinstance(self._sandbox, str | None):
-                self._sandbox = stack.enter_context(open_sandbox(self._sandbox))
+            if isinstance(self.sandbox, str | None):
+                self.sandbox = stack.enter_context(open_sandbox(self.sandbox))
             stack.push(self._working)
             # An image may have been built with them. /tests and /solution are where Harbor's tasks keep them.
             hidden = [f"/{p}/{f.name}" for p in ("tests", "solution") for f in (self.task.path / p).glob("*")]
@@ -151,9 +163,18 @@ class Episode:
     def __exit__(self, *_: object) -> None:
         self._held.close()
 
+    def interrupt(self) -> None:
+        """From another thread: end its machines, so that a command or a test that is running returns at once."""
+        self.interrupted = True
+        for machine in list(self._machines):
+            machine.close()
+
     def _open(self, stack: ExitStack, setting: Any, **options: Any) -> Shell:
+        if self.interrupted:
+            raise SandboxError("The episode was interrupted.")
         began = perf_counter()
-        shell = start_shell(self._sandbox, setting, network=self.network, **options)
+        shell = start_shell(self.sandbox, setting, network=self.network, **options)
+        self._machines.append(shell.machine)
 
         @stack.callback
         def end() -> None:
@@ -206,6 +227,18 @@ class Episode:
         self._agents_shell()
         return None if self.stop else self._run(Turn(""), _as_utf8(command), env)
 
+    def run_solution(self) -> None:
+        """Copy in the task's own solution, and run it, as the oracle does."""
+        if not self.task.has_solution:
+            raise Unsupported("The task has no solution/solve.sh for the oracle to run.")
+        try:
+            self.machine.unpack(as_archive(self.task.path / "solution", "/solution"))
+        except OSError as error:
+            raise SandboxError(f"The solution could not be copied in: {error}.") from error
+        log = "/logs/agent/oracle.txt"  # So that no amount of output ends it.
+        command = f"/solution/solve.sh > {log} 2>&1; status=$?; tail -c 4000 {log}; exit $status"
+        self.run(command, env=self.task.solution_env)
+
     def _run(self, turn: Turn, command: str, env: Mapping[str, str] | None = None) -> str | None:
         if self.seconds_left <= 0:
             seen, self.stop = "Nothing was run: the time was up.", "time"
@@ -215,6 +248,7 @@ class Episode:
             with self._timed("commands"):
                 result = self._agents_shell().run(command, self.seconds_left, env)
             seen = observe(result)
+            turn = replace(turn, exit_code=result.exit_code if result.status == "exited" else None)
             if result.status == "timeout" or self.seconds_left <= 0:
                 self.stop = "time"
         self.turns.append(replace(turn, command=command, observation=seen))

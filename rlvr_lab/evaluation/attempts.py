@@ -1,165 +1,388 @@
-"""Sampling and grading, a batch at a time. A batch's samples depend on the seed and its place, and on nothing else."""
+"""Filling an evaluation's table: which attempts it lacks, in what batches they are rolled out, and their rows.
 
-import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+An attempt's samples depend on the seed and on its place in the table, and on nothing else. So a run that is
+stopped and resumed gives the same rows as one that never stopped.
+"""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from itertools import chain, islice
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from time import monotonic, perf_counter
+from typing import Annotated, Any, TypeVar
 
-from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.config import EvalConfig
-from rlvr_lab.evaluation.table import Place, RolloutTable
-from rlvr_lab.evaluation.table import Row as Row
-from rlvr_lab.policy import Completion, Policy, ServerPolicy
+from rlvr_lab.agents import Agent, ShellAgent
+from rlvr_lab.agents.agent import agent_sampler
+from rlvr_lab.environments import Environment, Rollout, Row, Sampling, TextEnvironment
+from rlvr_lab.environments.rollout import (
+    derive_seed,
+    end_calls,
+    group_sampler,
+    not_attempted,
+    rollout,
+    score_completions,
+    turn_sampler,
+)
+from rlvr_lab.errors import Argument, InputError
+from rlvr_lab.policy import Completion, ServerPolicy
 from rlvr_lab.policy.dialects import failed
+from rlvr_lab.policy.protocol import ServerDown
+from rlvr_lab.printed import notice, printable
+from rlvr_lab.runs import RunWriter
 from rlvr_lab.runs.digests import digest
+from rlvr_lab.runs.folder import TRAJECTORIES, read_rows
+from rlvr_lab.settings import Seed, between, check_fields
 from rlvr_lab.tasks import Task
-from rlvr_lab.verifiers import Score, Verifier
+from rlvr_lab.verifiers import Verifier
 
-Batch = dict[Place, Completion]
+MAX_ATTEMPTS = 10_000_000
 BATCH_ATTEMPTS = 64
+_QUIET_SECONDS = 5
 _AHEAD = 8
-"""How many times its concurrency a server may run ahead of grading."""
+"""How many times their number the threads may run ahead of scoring and writing."""
+
+Place = tuple[int, int]
+"""An attempt: the index of its task, and its run."""
+Batch = dict[Place, Rollout]
+Watch = Callable[[int, int], None]
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    """The settings of `evaluate` that are not the environment's. A baseline is scored under the same."""
+
+    runs: Annotated[int, between(1, 4_096)]
+    temperature: Annotated[float, between(0, 1e6)]
+    max_tokens: Annotated[int, between(1, 2**24)]
+    seed: Seed
+    limit: Annotated[int, between(1, MAX_ATTEMPTS)] | None
+    audit: bool | None
+    holdout: float | None
+    agent: Agent | None
+    """Acts in the policy's place."""
+    chat_template_kwargs: dict[str, Any]
+    device: str | None
+    accept_unscored: bool
+
+    def __post_init__(self) -> None:
+        check_fields(self, skip=["holdout", "agent", "chat_template_kwargs", "device", "accept_unscored"])
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.max_tokens, self.temperature, self.chat_template_kwargs)
+
+
+class RolloutTable:
+    """rollouts.jsonl while it is being written, with the other tables that go with it.
+
+    Rows are appended as they come, and put in order at the end. A later row replaces one marked `retry`.
+    """
+
+    def __init__(self, writer: RunWriter, environment: Environment, runs: int) -> None:
+        tasks, self.single_turn = environment.tasks, environment.single_turn
+        self.writer, self.file = writer, writer.path / "rollouts.jsonl"
+        if self.single_turn:
+            self._check_order([task.id for task in tasks])
+        writer.drop_torn_lines()
+        self.places = [(task, run) for task in range(len(tasks)) for run in range(runs)]
+        self.settled: set[Place] = set()
+        self.lost: dict[Place, Row] = {}
+        self._index = {str(task.id): index for index, task in enumerate(tasks)}
+        for number, row in enumerate(self.rows(), start=1):
+            is_known = str(row.get("id")) in self._index and row.get("run") in range(runs)
+            if not is_known or self._place(row) in self.settled:
+                raise InputError(
+                    f"{self.file}, row {number} does not belong there. Restore the file, or name another "
+                    "output folder."
+                )
+            self._count(row)
+        writer.write("tasks", map(asdict, tasks))
+        if not self.single_turn:  # A kill may have come between a row and its metrics.
+            writer.write("metrics", map(_episode_metrics, self.rows()))
+
+    def _check_order(self, ids: Sequence[str]) -> None:
+        """A batch's seed comes from its tasks' places in the list."""
+        file = self.writer.path / "tasks.jsonl"
+        for number, (name, (row, _)) in enumerate(zip(ids, read_rows(file), strict=False), start=1):
+            if row.get("id") != name:
+                raise InputError(
+                    f"{file}, row {number} is not the one that belongs there. Repeat the tasks in their old order, "
+                    "restore the file, or name another output folder."
+                )
+
+    def rows(self) -> Iterator[Row]:
+        return (row for row, _ in read_rows(self.file))
+
+    def missing(self) -> list[Place]:
+        """The attempts that have no row."""
+        return [place for place in self.places if place not in self.settled and place not in self.lost]
+
+    def add(self, batch: Batch, seconds: float | None = None) -> None:
+        """`seconds` is how long a batch of single turns took, if it was rolled out at all."""
+        rows = [{"run": run} | each.row() for (_, run), each in batch.items()]
+        metrics = []
+        if not self.single_turn:
+            rows = [
+                self._file_away(row) | {"wall_seconds": self.writer.meter.lap()["seconds"]} for row in rows
+            ]
+            metrics = list(map(_episode_metrics, rows))
+        elif seconds is not None:
+            reward = sum(each.state.seconds.get("grading", 0.0) for each in batch.values())
+            phases = {"seconds": seconds, "seconds/sample": seconds - reward, "seconds/reward": reward}
+            metrics = [{"attempts": len(rows), **phases, **self.writer.meter.counts()}]
+        self.writer.append("rollouts", rows)
+        self.writer.append("metrics", metrics)
+        for row in rows:
+            self._count(row)
+
+    def _file_away(self, row: Row) -> Row:
+        """A trajectory gets a file of its own, which the row names."""
+        if "trajectory" not in row:
+            return row
+        name = f"{TRAJECTORIES}/{row['id']}/{row['run']}.json"
+        self.writer.write_file(name, json.dumps(row["trajectory"], indent=1) + "\n")
+        return row | {"trajectory": name}
+
+    def put_in_order(self) -> None:
+        """Task by task, and within that run by run. Only offsets are held, as the file may be large."""
+        starts: dict[Place, int] = {}
+        start = count = 0
+        for row, end in read_rows(self.file):
+            starts[self._place(row)], start, count = start, end, count + 1
+        if count == len(starts) and list(starts) == sorted(starts):
+            return
+
+        def ordered() -> Iterator[Row]:
+            with self.file.open("rb") as lines:
+                for place in sorted(starts):
+                    lines.seek(starts[place])
+                    yield json.loads(next(filter(bytes.strip, lines)))
+
+        self.writer.write("rollouts", ordered())
+
+    def check_complete(self, outage: Exception | None) -> None:
+        """Leave the run unfinished if a passing fault cost it any attempt."""
+        if not (left := len(self.places) - len(self.settled)):
+            return
+        cause = outage or Counter(row["detail"] for row in self.lost.values()).most_common(1)[0][0]
+        raise InputError(
+            f"{self.writer.path} is unfinished: {left} of {len(self.places)} attempts have no score, through a "
+            f"fault that may pass ({printable(' '.join(str(cause).split()).rstrip('.'))}). Repeat the command "
+            "to try just those again, or add ",
+            Argument("accept_unscored=True", "--accept-unscored"),
+            " to finish without them.",
+        )
+
+    def _place(self, row: Row) -> Place:
+        return self._index[str(row["id"])], row["run"]
+
+    def _count(self, row: Row) -> None:
+        place = self._place(row)
+        if row.get("retry"):
+            self.lost[place] = row
+        else:
+            self.lost.pop(place, None)
+            self.settled.add(place)
+
+
+def _episode_metrics(row: Row) -> Row:
+    phases = {name: value for name, value in row.items() if name.startswith("seconds/")}
+    return {"attempts": 1, "seconds": sum(phases.values()), **phases}
+
+
+class Progress:
+    """A line on standard error every few seconds. A quick evaluation says nothing."""
+
+    def __init__(self) -> None:
+        self.first: int | None = None
+
+    def __call__(self, done: int, total: int) -> None:
+        now = monotonic()
+        if self.first is None:
+            self.first, self.started, self.said = done, now, now
+            if done:
+                notice(f"Resuming after {done} of {total} attempts.")
+        elif now - self.said > _QUIET_SECONDS and done > self.first:
+            left = (now - self.started) / (done - self.first) * (total - done)
+            print(f"{done}/{total} attempts ({left / 60:.1f} min left)", file=sys.stderr, flush=True)
+            self.said = now
+
+
+def fill(
+    table: RolloutTable,
+    policy: Any,
+    environment: Environment,
+    config: EvalConfig,
+    too_long: Mapping[int, str],
+    watch: Watch,
+) -> None:
+    """Roll out every attempt that the table has not settled. `too_long` is from `prompts_too_long`."""
+    if environment.single_turn:
+        batches = _single_turns(table, policy, environment, config, too_long)
+    else:
+        batches = _episodes(table, policy, environment, config)
+    wanted, outage = {*table.missing(), *table.lost}, None
+    watch(len(table.places) - len(wanted), len(table.places))
+    try:
+        with closing(batches):
+            began = perf_counter()
+            for batch in batches:
+                table.add({place: batch[place] for place in batch if place in wanted}, perf_counter() - began)
+                wanted.difference_update(batch)
+                watch(len(table.places) - len(wanted), len(table.places))
+                began = perf_counter()
+    except ServerDown as error:
+        outage = error
+    if outage and config.accept_unscored:
+        tasks = environment.tasks
+        table.add({p: not_attempted(environment, tasks[p[0]], str(outage)) for p in table.missing()})
+    table.put_in_order()
+    if not config.accept_unscored:
+        table.check_complete(outage)
+
+
+def prompts_too_long(policy: Any, environment: Environment, max_tokens: int) -> dict[int, str]:
+    """Why a task does not fit a local model, by its index. If none fits, the settings are wrong."""
+    found = {}
+    for index, task in enumerate(environment.tasks):
+        tokens = policy.encode(policy.render(environment.prompt(task)))
+        try:
+            policy.check_fits(f"The prompt of task {task.id!r}", tokens, max_tokens)
+        except InputError as overflow:
+            found[index] = str(overflow)
+    if len(found) == len(environment.tasks):
+        raise InputError(found[0])
+    return found
+
+
+def _single_turns(
+    table: RolloutTable,
+    policy: Any,
+    environment: Environment,
+    config: EvalConfig,
+    too_long: Mapping[int, str],
+) -> Generator[Batch]:
+    """Large batches, all scored in this thread."""
+    tasks, sampling, missing = environment.tasks, config.sampling, table.missing()
+    lost = sorted(table.lost.items())
+    unsampled = [place for place, row in lost if not row.get("sampled", True)]
+
+    def scored(completions: dict[Place, Completion]) -> Batch:
+        done = score_completions(
+            environment, [tasks[task] for task, _ in completions], [*completions.values()]
+        )
+        return dict(zip(completions, done, strict=True))
+
+    def sampled(places: Sequence[Place], n: int, seed: int) -> Batch:
+        sample = group_sampler(policy, sampling, n=n, seed=seed)
+        return dict(
+            zip(places, rollout(sample, environment, [tasks[task] for task, _ in places]), strict=True)
+        )
+
+    def request(place: Place) -> Completion:
+        task, run = place
+        sample = group_sampler(policy, sampling, n=1, seed=derive_seed(config.seed, task), skip=run)
+        [completion] = sample([environment.new_state(tasks[task])])
+        assert completion is not None
+        return completion
+
+    # A completion whose scoring failed is scored again, and not sampled again.
+    kept = (
+        (place, Completion(row["completion"], row["tokens"], row["truncated"], row["prompt_tokens"]))
+        for place, row in lost
+        if row.get("sampled", True)
+    )
+    while completions := dict(islice(kept, BATCH_ATTEMPTS)):
+        yield scored(completions)
+
+    if isinstance(policy, ServerPolicy):
+        # The server is kept busy while we score, and whatever is ready is the next batch.
+        places = sorted([*unsampled, *missing])
+        with closing(_as_ready(request, places, policy.concurrency, policy.close, patient=True)) as ready:
+            yield from map(scored, ready)
+        return
+
+    for place in unsampled:
+        yield sampled([place], 1, derive_seed(config.seed, *place))
+    # A task's runs share its prompt's computation. A batch that a kill cut into is sampled again whole.
+    size = max(1, BATCH_ATTEMPTS // config.runs)
+    for first in sorted({task - task % size for task, _ in missing}):
+        places = table.places[first * config.runs : (first + size) * config.runs]
+        unfit = {place: failed(too_long[place[0]]) for place in places if place[0] in too_long}
+        fit = [place for place in places if place not in unfit]
+        batch = sampled(fit, config.runs, derive_seed(config.seed, first)) | scored(unfit)
+        yield {place: batch[place] for place in places}
+
+
+def _episodes(
+    table: RolloutTable, policy: Any, environment: Environment, config: EvalConfig
+) -> Generator[Batch]:
+    """Batches of one, side by side, so that a slow episode delays no other."""
+    # A baseline is the same agent with another model.
+    agent = replace(config.agent, policy=policy) if isinstance(config.agent, ShellAgent) else config.agent
+
+    def attempt(place: Place) -> Rollout:
+        task = environment.tasks[place[0]]
+        seed = int(digest([config.seed, task.id, place[1]])[:8], 16)
+        sample = (
+            turn_sampler(policy, config.sampling, seed=seed)
+            if agent is None
+            else agent_sampler(agent, seed=seed)
+        )
+        return rollout(sample, environment, [task])[0]
+
+    def interrupt() -> None:
+        environment.interrupt()
+        if isinstance(policy, ServerPolicy):
+            policy.close()
+
+    # Run by run, so that the tasks' first attempts, which wait for their checks, start side by side.
+    places = sorted([*table.missing(), *table.lost], key=lambda place: place[::-1])
+    with closing(_as_ready(attempt, places, environment.concurrency or 1, interrupt, patient=False)) as ready:
+        for ended in ready:
+            yield from ({place: each} for place, each in ended.items())
+
+
+def _as_ready(
+    attempt: Callable[[Place], Result],
+    places: Sequence[Place],
+    threads: int,
+    interrupt: Callable[[], None],
+    *,
+    patient: bool,
+) -> Generator[dict[Place, Result]]:
+    """The results that have come since the last were taken.
+
+    After an exception nothing more is started. If `patient`, what is on its way is kept, and is not interrupted.
+    """
+    calls: dict[Future[Result], Place] = {}
+    waiting = iter(places)
+    fault: BaseException | None = None
+    with ThreadPoolExecutor(threads, "rlvr-lab evaluation") as pool:
+        try:
+            while fault is None or patient:
+                if fault is None:
+                    for place in islice(waiting, _AHEAD * threads - len(calls)):
+                        calls[pool.submit(attempt, place)] = place
+                else:
+                    calls = {call: place for call, place in calls.items() if not call.cancel()}
+                if not calls:
+                    break
+                ended = {calls.pop(call): call for call in wait(calls, return_when=FIRST_COMPLETED).done}
+                fault = fault or next(filter(None, (call.exception() for call in ended.values())), None)
+                if ready := {p: ended[p].result() for p in sorted(ended) if not ended[p].exception()}:
+                    yield ready
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            end_calls(calls, interrupt)
+    if fault:
+        raise fault
 
 
 def scored_rows(completions: Sequence[Completion], tasks: Sequence[Task], verifier: Verifier) -> list[Row]:
-    pairs = list(zip(completions, tasks, strict=True))
-    replied = [(completion.text, task) for completion, task in pairs if completion.error is None]
-    scores = iter(
-        verifier.batch([text for text, _ in replied], [task for _, task in replied]) if replied else ()
-    )
-    return [
-        {"id": task.id, "prompt": task.prompt, "answer": task.answer, "completion": completion.text}
-        | (next(scores).to_dict() if completion.error is None else _unsampled(completion))
-        | {"tokens": completion.tokens, "truncated": completion.truncated}
-        | {"prompt_tokens": completion.prompt_tokens}
-        for completion, task in pairs
-    ]
-
-
-def _unsampled(completion: Completion) -> Row:
-    score = Score(None, "error", detail=completion.error or "", retry=completion.retry)
-    return score.to_dict() | {"sampled": False}
-
-
-def batch_rows(batch: Batch, tasks: Sequence[Task], verifier: Verifier) -> list[Row]:
-    rows = scored_rows(list(batch.values()), [tasks[task] for task, _ in batch], verifier)
-    return [{"run": run} | row for (_, run), row in zip(batch, rows, strict=True)]
-
-
-def attempts(
-    policy: Policy,
-    tasks: Sequence[Task],
-    verifier: Verifier,
-    config: EvalConfig,
-    table: RolloutTable,
-    too_long: Mapping[int, str],
-) -> Generator[tuple[list[Row], Row]]:
-    """A row for each attempt that `table` has not settled, a batch at a time, with each batch's timings.
-
-    `too_long` says, by its index, why a task cannot be put to the policy.
-    """
-    missing = table.missing()
-    unsampled = sorted(place for place, row in table.lost.items() if row.get("sampled") is False)
-    kept = {
-        place: Completion(row["completion"], row["tokens"], row["truncated"], row["prompt_tokens"])
-        for place, row in sorted(table.lost.items())
-        if row.get("sampled", True)
-    }
-    if isinstance(policy, ServerPolicy):
-        sampled = _served(policy, tasks, config, sorted([*unsampled, *missing]))
-    else:
-        sampled = _together(policy, tasks, config, missing, unsampled, too_long)
-    wanted, clock = {*missing, *table.lost}, time.perf_counter()
-    with closing(sampled):
-        for batch in chain(_in_batches(kept), sampled):
-            ready = time.perf_counter()
-            rows = batch_rows(batch, tasks, verifier)
-            seconds = {"seconds/sample": ready - clock, "seconds/reward": time.perf_counter() - ready}
-            new = [row for place, row in zip(batch, rows, strict=True) if place in wanted]
-            wanted.difference_update(batch)
-            yield new, {"attempts": len(new), "seconds": sum(seconds.values()), **seconds}
-            clock = time.perf_counter()
-
-
-def _in_batches(completions: Batch) -> Iterable[Batch]:
-    pairs = iter(completions.items())
-    return iter(lambda: dict(islice(pairs, BATCH_ATTEMPTS)), {})
-
-
-def _seed(config: EvalConfig, *place: int) -> int:
-    # Hashed, as a sum would give seed 1 the samples that seed 0 has one batch later.
-    return int(digest([config.seed, *place])[:8], 16) >> 1
-
-
-def _sample(
-    policy: Policy, tasks: Sequence[Task], config: EvalConfig, n: int, seed: int, **options: int
-) -> list[Completion]:
-    groups = policy.sample(
-        [config.messages(task) for task in tasks],
-        n=n,
-        max_tokens=config.max_tokens,
-        temperature=config.temperature,
-        seed=seed,
-        **options,  # type: ignore[arg-type]
-    )
-    if [len(group) for group in groups] != [n] * len(tasks):
-        raise InputError(f"The policy did not return {n} completions for each prompt. Fix its `sample`.")
-    return [completion for group in groups for completion in group]
-
-
-def _together(
-    policy: Policy,
-    tasks: Sequence[Task],
-    config: EvalConfig,
-    missing: Sequence[Place],
-    lost: Sequence[Place],
-    too_long: Mapping[int, str],
-) -> Generator[Batch]:
-    """A task's runs share its prompt's computation. A batch that a kill cut into is sampled again whole."""
-    for task, run in lost:
-        yield {(task, run): _sample(policy, [tasks[task]], config, 1, _seed(config, task, run))[0]}
-    size = max(1, BATCH_ATTEMPTS // config.runs)
-    for first in sorted({task - task % size for task, _ in missing}):
-        some = range(first, min(first + size, len(tasks)))
-        fit = [tasks[task] for task in some if task not in too_long]
-        completions = iter(_sample(policy, fit, config, config.runs, _seed(config, first)) if fit else ())
-        yield {
-            (task, run): failed(too_long[task]) if task in too_long else next(completions)
-            for task in some
-            for run in range(config.runs)
-        }
-
-
-def _served(
-    server: ServerPolicy, tasks: Sequence[Task], config: EvalConfig, places: Sequence[Place]
-) -> Generator[Batch]:
-    """The server is kept busy while we grade, and whatever is ready is the next batch."""
-
-    def ask(task: int, run: int) -> Completion:
-        return _sample(server, [tasks[task]], config, 1, _seed(config, task), skip=run)[0]
-
-    pool, unasked = ThreadPoolExecutor(server.concurrency, "rlvr-lab evaluation"), iter(places)
-    calls: dict[Future[Completion], Place] = {}
-    fault: BaseException | None = None
-    try:
-        while True:
-            if fault is None:
-                for place in islice(unasked, _AHEAD * server.concurrency - len(calls)):
-                    calls[pool.submit(ask, *place)] = place
-            else:  # Nothing more is sent, but what is on its way is kept.
-                calls = {call: place for call, place in calls.items() if not call.cancel()}
-            if not calls:
-                break
-            ended = {calls.pop(call): call for call in wait(calls, return_when=FIRST_COMPLETED).done}
-            fault = fault or next(filter(None, (call.exception() for call in ended.values())), None)
-            if ready := {p: ended[p].result() for p in sorted(ended) if not ended[p].exception()}:
-                yield ready
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        while not all(call.done() for call in calls):
-            server.close()  # Ends the calls in flight, and any that had only just begun.
-            time.sleep(0.01)
-        pool.shutdown()
-    if fault:
-        raise fault
+    return [each.row() for each in score_completions(TextEnvironment(tasks, verifier), tasks, completions)]

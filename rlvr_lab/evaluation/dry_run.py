@@ -8,32 +8,41 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rlvr_lab.agents import HarborTask
+from rlvr_lab.agents.environment import HarborEnvironment
+from rlvr_lab.agents.episode import check_supported
 from rlvr_lab.cost import load_prices
 from rlvr_lab.cost.bill import duration
 from rlvr_lab.cost.job import Job, Throughput
-from rlvr_lab.cost.model import estimate
+from rlvr_lab.cost.model import estimate, evaluation_seconds
 from rlvr_lab.cost.usage import CHARACTERS_PER_TOKEN
-from rlvr_lab.evaluation.attempts import BATCH_ATTEMPTS
+from rlvr_lab.environments import Environment
+from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.attempts import BATCH_ATTEMPTS, EvalConfig
 from rlvr_lab.evaluation.models import adapter_base, is_local, model_name, weights_source
-from rlvr_lab.evaluation.plan import Plan
 from rlvr_lab.evaluation.result import NOT_CHECKED
 from rlvr_lab.policy import ServerPolicy, pick_device
 from rlvr_lab.printed import Printed
+from rlvr_lab.sandbox import SandboxError, Unsupported, open_sandbox
 
 # All of these are assumptions.
 _REQUEST_RATE = 40  # Tokens a second.
 _LEAST_PASS_SECONDS = {True: 0.002, False: 0.03}  # On the CPU, and on a GPU.
 _ASSUMED_PARAMETERS = 500e6
-_SHORT_REPLY = 16
+_SHORT_COMPLETION = 16
+
+_FOLDER_IS_FREE = "The output folder can take this run."
 
 
 @dataclass(frozen=True, repr=False)
 class DryRun(Printed):
+    """What `evaluate` returns with `dry_run`."""
+
     config: dict[str, Any]
     checks: list[str]
     attempts: int | None
     seconds: float | None
-    """If every reply reaches the token limit. None when the number of tasks is not known."""
+    """If every completion reaches the token limit. None when the number of tasks is not known."""
     estimate: str
     problems: list[str] = field(default_factory=list)
     """Each agent task that would be unscored, and why."""
@@ -47,17 +56,24 @@ class DryRun(Printed):
         )
 
 
-def preview(plans: list[Plan], overlap: int | None) -> DryRun:
-    """`plans` ends with the evaluation itself, after its baseline if it has one."""
-    plan = plans[-1]
-    config, name = plan.config, model_name(plan.model)
-    checks = ["The output folder can take this run."]
-    if not plan.tasks:
+def preview(
+    models: list[Any],
+    environment: Environment,
+    config: EvalConfig,
+    record: dict[str, Any],
+    overlap: int | None,
+) -> DryRun:
+    """`models` ends with the one that `record` describes, after its base if there is a baseline."""
+    record = record | ({"base_model": model_name(models[0])} if len(models) > 1 else {})
+    if isinstance(environment, HarborEnvironment):
+        return _preview_trials(environment, config.runs, len(models), record)
+    checks = [_FOLDER_IS_FREE]
+    if not environment.tasks:
         checks.append(
             "The tasks are on the hub and were not read, so they and their overlap were not checked."
         )
     else:
-        checks.append(f"{len(plan.tasks):,} tasks load, and have what the verifier needs.")
+        checks.append(f"{len(environment.tasks):,} tasks load, and have what the verifier needs.")
         checks.append(
             NOT_CHECKED if overlap is None else f"{overlap} of them overlap the model's training tasks."
         )
@@ -65,54 +81,83 @@ def preview(plans: list[Plan], overlap: int | None) -> DryRun:
     checks += ["The runs will not be independent, so `compare` will give no verdict."] * (
         config.runs == 1 or config.temperature == 0
     )
-    record = plan.record() | ({"base_model": model_name(plans[0].model)} if len(plans) > 1 else {})
-    tasks = len(plan.tasks) or plan.source["limit"] or 0
-    attempts = tasks * config.runs * len(plans)
-    pace, basis = _pace(plan, name)
-    prompt = fmean([len(json.dumps(task.prompt)) for task in plan.tasks] or [0]) / CHARACTERS_PER_TOKEN
+    tasks = len(environment.tasks) or config.limit or 0
+    attempts = tasks * config.runs * len(models)
+    throughput, basis = _throughput(models[-1], config.device)
+    prompt = fmean([len(json.dumps(task.prompt)) for task in environment.tasks] or [0]) / CHARACTERS_PER_TOKEN
 
-    def seconds(tasks: int, reply: int) -> float:
+    def seconds(tasks: int, tokens: int) -> float:
         job = Job(
             prompts=tasks,
             group_size=config.runs,
             prompt_tokens=prompt,
-            reply_tokens=reply,
-            pace=pace,
+            reply_tokens=tokens,
+            pace=throughput,
             training=False,
         )
-        return len(plans) * estimate(job).seconds
+        return len(models) * estimate(job).seconds
 
     if not attempts:
         each = duration(seconds(100, config.max_tokens))
         return DryRun(record, checks, None, None, f"Estimated time: up to {each} for 100 tasks. {basis}")
-    least, most = (
-        seconds(tasks, reply) for reply in (min(_SHORT_REPLY, config.max_tokens), config.max_tokens)
-    )
+    least, most = seconds(tasks, min(_SHORT_COMPLETION, config.max_tokens)), seconds(tasks, config.max_tokens)
     words = (
-        f"Estimated time: roughly {duration(least)} for {attempts:,} short replies, and {duration(most)} if all "
-        f"reach {config.max_tokens} tokens, without loading and grading. {basis}"
+        f"Estimated time: roughly {duration(least)} for {attempts:,} short completions, and {duration(most)} if "
+        f"all reach {config.max_tokens} tokens, without loading and grading. {basis}"
     )
     return DryRun(record, checks, attempts, most, words)
 
 
-def _pace(plan: Plan, name: str) -> tuple[Throughput, str]:
-    model: Any = plan.model
+def _preview_trials(environment: HarborEnvironment, runs: int, models: int, record: dict[str, Any]) -> DryRun:
+    suite, concurrency = environment.suite, environment.concurrency
+    problems = {task.name: why for task in suite if (why := _obstacle(task, environment))}
+    fit, sandbox = [task for task in suite if task.name not in problems], open_sandbox(environment.sandbox)
+    checks = [
+        _FOLDER_IS_FREE,
+        f"{len(suite):,} tasks load. {len(fit):,} need nothing that {sandbox.name} is known to lack.",
+        *environment.warnings(),
+        "No image was built, no solution was tried, and no model was loaded or contacted.",
+    ]
+    limits = [(environment.agent_seconds or task.agent_seconds) + task.verifier_seconds for task in fit]
+    most = models * evaluation_seconds(len(fit) * runs, fmean(limits or [0]), concurrency=concurrency)
+    attempts = len(suite) * runs * models
+    words = (
+        f"Estimated time: about {duration(most)} if all {attempts:,} trials reach their time limits, "
+        f"{concurrency} at once, without building, checking and auditing the tasks."
+    )
+    unscored = [f"{name} would be unscored. {why}" for name, why in problems.items()]
+    return DryRun(record, checks, attempts, most, words, unscored)
+
+
+def _obstacle(task: HarborTask, environment: HarborEnvironment) -> str | None:
+    try:
+        check_supported(task, environment.grading, environment.network)
+        for image in dict.fromkeys((task.image, task.grader.image)):
+            open_sandbox(environment.sandbox).check_image(image)
+    except (Unsupported, SandboxError, InputError) as error:
+        return str(error)
+    is_oracle = environment.agent["name"] == "oracle"
+    return "It has no solution/solve.sh." if is_oracle and not task.has_solution else None
+
+
+def _throughput(model: Any, device: str | None) -> tuple[Throughput, str]:
+    """With the words for what it rests on."""
     if isinstance(model, ServerPolicy):
         basis = (
             f"That assumes {_REQUEST_RATE} tokens a second for each of {model.concurrency} requests at once."
         )
         return Throughput(forward=1 / _REQUEST_RATE, batch=model.concurrency), basis
-    parameters = model.model.num_parameters() if is_local(model) else _parameters(name)
+    parameters = model.model.num_parameters() if is_local(model) else _parameters(model_name(model))
     size = f"{(parameters or _ASSUMED_PARAMETERS) / 1e6:,.3g}M parameters{'' if parameters else ' (a guess)'}"
-    on_cpu = (model.device if is_local(model) else pick_device(plan.device)).name == "cpu"
+    on_cpu = (model.device if is_local(model) else pick_device(device)).name == "cpu"
     typical = load_prices().hardware["laptop" if on_cpu else "a100"]
     cores = min(os.cpu_count() or 2, 8) / 2 if on_cpu else 1  # The laptop's rates are for two.
-    pace = replace(typical, teraflops=cores * typical.teraflops, batch=BATCH_ATTEMPTS).pace(
+    found = replace(typical, teraflops=cores * typical.teraflops, batch=BATCH_ATTEMPTS).pace(
         parameters or _ASSUMED_PARAMETERS
     )
     # However small the model, Python takes this long over each pass.
-    pace = replace(pace, forward=max(pace.forward, _LEAST_PASS_SECONDS[on_cpu]))
-    return pace, f"That is arithmetic for {size} on {'this CPU, if idle' if on_cpu else 'a GPU'}."
+    found = replace(found, forward=max(found.forward, _LEAST_PASS_SECONDS[on_cpu]))
+    return found, f"That is arithmetic for {size} on {'this CPU, if idle' if on_cpu else 'a GPU'}."
 
 
 def _parameters(name: str) -> int | None:

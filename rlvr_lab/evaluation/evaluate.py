@@ -1,48 +1,61 @@
-"""`evaluate`. Bad input is refused here, before a model is loaded or a server is asked."""
+"""One evaluation, top to bottom.
 
-import copy
+`evaluate` resolves its arguments into an environment, a model and a config, and refuses bad input before any model
+is loaded. `_score` then audits the reward, rolls out whatever the run folder lacks, and summarises.
+"""
+
 import gc
-import os
+import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from rlvr_lab.agents import ShellAgent, is_harbor_source
-from rlvr_lab.errors import InputError, whole_number
-from rlvr_lab.evaluation.agent_plan import (
-    CONCURRENCY,
-    AgentPlan,
-    choose_agent,
-    choose_harbor_tasks,
-    preview_trials,
-    refuse,
+from rlvr_lab.agents import Agent, ShellAgent
+from rlvr_lab.agents.agent import as_agent
+from rlvr_lab.environments import Environment
+from rlvr_lab.errors import Argument, InputError
+from rlvr_lab.evaluation.attempts import (
+    MAX_ATTEMPTS,
+    EvalConfig,
+    Progress,
+    RolloutTable,
+    Watch,
+    fill,
+    prompts_too_long,
 )
-from rlvr_lab.evaluation.config import EvalConfig
-from rlvr_lab.evaluation.dry_run import preview
-from rlvr_lab.evaluation.models import ModelSpec, model_name, weights_source
-from rlvr_lab.evaluation.origin import Origin, Recipe, find_origin, rebuild, recipe_of, runs_code
-from rlvr_lab.evaluation.plan import MAX_ATTEMPTS, Plan, base_of, choose_tasks, choose_wording
-from rlvr_lab.evaluation.result import Evaluation, add_heldout_point, step_on
-from rlvr_lab.evaluation.runner import KIND, Progress, Watch, run_evaluation
-from rlvr_lab.evaluation.trials import run_trials
+from rlvr_lab.evaluation.dry_run import DryRun, preview
+from rlvr_lab.evaluation.environment import make_environment, refuse, takes_an_agent
+from rlvr_lab.evaluation.gate import audit_reward
+from rlvr_lab.evaluation.models import (
+    ModelSpec,
+    attest_model,
+    base_model_of,
+    describe_model,
+    is_local,
+    load_model,
+    model_name,
+    on_server,
+    weights_source,
+)
+from rlvr_lab.evaluation.origin import as_begun, count_overlap, find_origin
+from rlvr_lab.evaluation.result import Evaluation, add_heldout_point, not_countable, step_on, summarise
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.prompts import Examples
-from rlvr_lab.printed import notice
+from rlvr_lab.policy.protocol import ServerDown
+from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.folder import as_run
-from rlvr_lab.sandbox import BACK_ENDS, open_sandbox
-from rlvr_lab.tasks.load import is_hub_id
-from rlvr_lab.tasks.splits import source_name
-from rlvr_lab.verifiers import Verifier, as_verifier
-from rlvr_lab.verifiers.identity import sandboxes_of
+from rlvr_lab.runs.meter import Meter
+from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.verifiers.math import stop_workers
-from rlvr_lab.verifiers.spec import SANDBOXED, check_sandbox
+from rlvr_lab.verifiers.spec import VerifierSpec
 
+KIND = "evaluation"
 RUNS, TEMPERATURE, MAX_TOKENS = 5, 1.0, 256
+_MODEL, _BASELINE = Argument("`model`", "--model"), Argument("`baseline`", "--baseline")
 
 
 def evaluate(
@@ -54,8 +67,8 @@ def evaluate(
     api_key_env: str | None = None,
     answers_as: str | None = None,
     request_timeout: float | None = None,
-    verifier: Any = None,
-    sandbox: Any = None,
+    verifier: VerifierSpec | None = None,
+    sandbox: Sandbox | str | None = None,
     runs: int | None = None,
     limit: int | None = None,
     holdout: float | None = None,
@@ -74,7 +87,7 @@ def evaluate(
     base_model: ModelSpec | None = None,
     add_to: Run | str | Path | None = None,
     audit: bool | None = None,
-    agent: Any = None,
+    agent: Agent | str | None = None,
     grading: str | None = None,
     network: bool = False,
     max_turns: int | None = None,
@@ -82,222 +95,272 @@ def evaluate(
     pass_env: Sequence[str] = (),
     dry_run: bool = False,
     watch: Watch | None = None,
-) -> Any:
-    """Score a fixed model `runs` times on held-out tasks, write the run folder `out`, and return an Evaluation.
+) -> Evaluation | DryRun:
+    """Score a fixed model several times over on held-out tasks, and write a sealed run folder.
 
-    `model` is a hub id, a folder (a model, a LoRA adapter, a training run or a checkpoint) or a Policy. With
-    `endpoint` it is a name on that server. `tasks` is anything that `load_tasks` reads.
-    A trained model brings its verifier, prompt and `max_tokens`. For any other they are `math` and 256.
-    `api_key_env` names the variable with the server's key, and `request_timeout` is each request's seconds.
-    `baseline` is a folder in which to score the base model under the very same conditions.
-    `add_to` is a training run, whose curves get the result as a held-out point.
-    The verifier is audited first, unless it is a judge or is paid or remote. `audit` says always or never.
-    `dry_run` returns a DryRun, and starts nothing. `watch(done, total)` replaces the progress lines.
     Repeat the call to resume an evaluation that was interrupted or killed. A finished one is returned as it is.
-    Attempts lost to a passing fault raise InputError, and are tried again on resuming. `accept_unscored`
-    finishes without those that are lost again.
 
-    On Harbor tasks, `model` drives the shell agent, or `agent` is `oracle`, `nop` or an agent of your own.
-    `grading` is `separate` (the default) or `shared`, and `concurrency` bounds the trials that run at once.
+    Args:
+        out: The run folder.
+        tasks: Anything that `load_tasks` or `load_harbor_tasks` reads. A source with a test split gives that.
+        model: A hub id, a folder (a model, a LoRA adapter, a training run or a checkpoint) or a policy.
+            A trained model brings its verifier, prompt and `max_tokens`.
+        endpoint: An OpenAI-compatible server, on which `model` is a name.
+        api_key_env: The variable that holds the server's key.
+        answers_as: Another name under which the server may answer for the model.
+        request_timeout: Seconds for each request, with its retries.
+        verifier: A verifier, a function or a name. By default as in the model's training, or else `math`.
+        sandbox: Where code and agents run: a sandbox, or a back end's name.
+        runs: Independent attempts at each task. By default 5, or 1 at temperature 0.
+        limit: Only the first so many tasks.
+        holdout: Only the tasks that `train` keeps out with the same fraction.
+        fields: Which column holds what, as in `{"answer": "solution"}`.
+        temperature: Of sampling. 0 is greedy.
+        max_tokens: The longest completion. By default as in the model's training, or else 256.
+        seed: Of sampling. Two seeds share no random numbers.
+        system: The system message.
+        template: The text around each question, which goes where it says `{prompt}`.
+        examples: Pairs of a question and a completion, shown as earlier turns.
+        device: `cuda`, `mps` or `cpu`. By default the best there is.
+        concurrency: The most requests to the server, or agent trials, at once.
+        allow_overlap: Score tasks that the model was trained on, with a warning.
+        accept_unscored: Finish even if a passing fault leaves attempts unscored. Otherwise that raises
+            `InputError`, and resuming tries just those again.
+        baseline: A folder in which to score the base model first, under the very same conditions.
+        base_model: That base model, when no training record names it.
+        add_to: A training run, whose curves get the result as a held-out point.
+        audit: Whether to audit the reward first. By default yes, unless that would cost money.
+        agent: On Harbor tasks, in place of a model: `oracle`, `nop`, or an agent of your own.
+        grading: On Harbor tasks: `separate` (the default), or `shared`, in the agent's own machine.
+        network: Whether a Harbor task that asks for the network gets it.
+        max_turns: The most completions in an agent's trial. By default 20.
+        agent_seconds: The agent's time in a trial. By default each task's own.
+        pass_env: The names of your variables that Harbor tasks may read.
+        dry_run: Start nothing, and return a `DryRun`: the config, the checks and a rough time.
+        watch: Called with the attempts done and their total, in place of the progress lines.
     """
-    with_agent = agent is not None or is_harbor_source(tasks)
-    turns: dict[str, Any] = {"max_turns": max_turns, "agent_seconds": agent_seconds}
-    origin = None if model is None else find_origin(model_name(model))
-    recipe, trained_limit = _inherited(origin, model, Path(out).expanduser(), with_agent)
-    given = {"system": system, "template": template, "examples": examples}
-    if with_agent:
-        refuse({"verifier": verifier, "fields": fields}, "Agent tasks bring their own tests")
-        refuse(given, "Agent tasks have their own prompt")
-        turns["temperature"] = None if temperature == TEMPERATURE else temperature
-        turns["max_tokens"] = trained_limit if max_tokens is None else max_tokens
-        actor, model = choose_agent(agent, model, endpoint, {k: v for k, v in turns.items() if v is not None})
-        if model is None:
-            of_models = {"device": device, "baseline": baseline, "base_model": base_model, "add_to": add_to}
-            refuse(of_models, f"The agent {actor.name} has no model")
-        temperature = actor.temperature if isinstance(actor, ShellAgent) else 0.0
-        concurrency = CONCURRENCY if concurrency is None else concurrency
+    folder = Path(out).expanduser()
+
+    # Who acts: a model, or an agent that brings its own model and limits, or has none.
+    actor = None if agent is None or agent == "shell" else as_agent(agent)
+    if actor is not None:
+        given: dict[str, Any] = {
+            "model": model,
+            "endpoint": endpoint,
+            "max_turns": max_turns,
+            "agent_seconds": agent_seconds,
+        }
+        given |= {
+            "temperature": None if temperature == TEMPERATURE else temperature,
+            "max_tokens": max_tokens,
+        }
+        if isinstance(actor, ShellAgent):
+            refuse(given, f"The agent {actor.name} has its own model and limits")
+            model, temperature, max_tokens = actor.policy, actor.temperature, actor.max_tokens
+        else:
+            given |= {"device": device, "baseline": baseline, "base_model": base_model, "add_to": add_to}
+            refuse(given, f"The agent {actor.name} has no model")
+            temperature = 0.0
     elif model is None:
-        raise InputError("Name the model to score, with --model.")
-    else:
-        of_agents = {"grading": grading, "network": network, "pass_env": pass_env, **turns}
-        refuse(of_agents, f"{source_name(tasks)} is not a folder of Harbor tasks")
+        raise _nobody_named(takes_an_agent(tasks, agent))
     if base_model is not None and baseline is None:
-        raise InputError("A base model is scored into a folder of its own. Name that with --baseline.")
-    if not isinstance(audit, bool | None):
-        raise InputError(f"audit is {audit!r:.40}. Give True, False or None.")
-    if limit is not None:
-        limit = whole_number("limit", limit, 1, MAX_ATTEMPTS)
-    if with_agent:  # A ShellAgent brings its own model.
-        origin = None if model is None else find_origin(model_name(model))
-    elif origin and origin.verifier is None and None in (verifier, max_tokens):
+        raise InputError("A base model is scored into a folder of its own. Name that with ", _BASELINE, ".")
+
+    origin = None if model is None else find_origin(model_name(model))
+    if (
+        origin
+        and origin.verifier is None
+        and None in (verifier, max_tokens)
+        and not takes_an_agent(tasks, agent)
+    ):
         notice(
             "This model's card is too old to hold its verifier and token limit, so they are not inherited."
         )
-    chat_options = getattr(model, "chat_template_kwargs", origin.chat_template_kwargs if origin else {})
+    origin = origin and as_begun(origin, model_name(model), folder, MAX_TOKENS)
+    config = EvalConfig(
+        runs=(RUNS if temperature else 1) if runs is None else runs,
+        temperature=temperature,
+        max_tokens=MAX_TOKENS if max_tokens is None else max_tokens,
+        seed=seed,
+        limit=limit,
+        holdout=holdout,
+        audit=audit,
+        agent=actor,
+        chat_template_kwargs=getattr(
+            model, "chat_template_kwargs", origin.chat_template_kwargs if origin else {}
+        ),
+        device=device,
+        accept_unscored=accept_unscored,
+    )
 
-    with ExitStack() as stack:
+    with ExitStack() as opened:
         if model is not None and not hasattr(model, "sample") and endpoint is None:
-            stack.callback(gc.collect)  # A model is full of cycles, and holds gigabytes.
-        requests = None if with_agent and endpoint is None else concurrency
-        served = {"api_key_env": api_key_env, "answers_as": answers_as, "request_timeout": request_timeout}
-        subject = _serve(model, endpoint, {"concurrency": requests, **served}, chat_options, stack)
-        config = EvalConfig(
-            runs=(RUNS if temperature else 1) if runs is None else runs,
-            temperature=temperature,
-            max_tokens=(trained_limit or MAX_TOKENS) if max_tokens is None else max_tokens,
-            seed=seed,
-            system=None,
-            template=None,
-            examples=(),
-        )
-        choice: dict[str, Any] = {"limit": limit, "holdout": holdout}
-        split_seed = origin.seed if origin else seed
-        plan: Any
-        if with_agent:
-            suite, source = choose_harbor_tasks(tasks, pass_env=pass_env, split_seed=split_seed, **choice)
-            box = open_sandbox(sandbox)
-            plan = AgentPlan(
-                model=subject,
-                agent=actor,
-                config=config,
-                tasks=suite,
-                source=source,
-                sandbox=box if box is sandbox else stack.enter_context(box),
-                grading="separate" if grading is None else grading,
+            opened.callback(gc.collect)  # A model is full of cycles, and holds gigabytes.
+        environment = opened.enter_context(
+            make_environment(
+                tasks,
+                seed=origin.seed if origin else config.seed,
+                limit=config.limit,
+                holdout=holdout,
+                sandbox=sandbox,
+                verifier=verifier,
+                fields=fields,
+                system=system,
+                template=template,
+                examples=examples,
+                origin=origin,
+                dry_run=dry_run,
+                agent="shell" if agent == "shell" else actor,
+                max_turns=max_turns,
+                agent_seconds=agent_seconds,
+                grading=grading,
                 network=network,
-                concurrency=concurrency or 0,
-                chat_template_kwargs=chat_options,
-                device=device,
-                allow_overlap=allow_overlap,
-                audit=audit,
-                accept_unscored=accept_unscored,
+                pass_env=pass_env,
+                concurrency=concurrency,
             )
-        else:
-            reward = _verifier(verifier, recipe, sandbox, stack, started=not dry_run)
-            config = replace(config, **choose_wording(given, origin, tasks, reward))
-            choice["fields"] = dict(fields or {})
-            chosen = []
-            if not (dry_run and is_hub_id(tasks)):
-                chosen = choose_tasks(tasks, reward, split_seed=split_seed, **choice)
-            source = {"tasks": source_name(tasks), **choice}
-            plan = Plan(
-                subject,
-                config,
-                reward,
-                chosen,
-                source,
-                chat_options,
-                device,
-                allow_overlap,
-                audit,
-                accept_unscored,
-            )
+        )
+        if environment.verifier and isinstance(verifier, str | None) and not dry_run:
+            opened.callback(stop_workers)
+        if len(environment.tasks) * config.runs > MAX_ATTEMPTS:
+            raise InputError(f"tasks x runs is past the limit of {MAX_ATTEMPTS:,}. Lower one of them.")
+        # A token limit carries over from training only between tasks of the same kind.
+        if max_tokens is None and origin and origin.max_tokens and origin.is_agent != environment.single_turn:
+            config = replace(config, max_tokens=origin.max_tokens)
+        if environment.concurrency:  # Each rollout that is open makes one request at a time.
+            concurrency = None if endpoint is None else environment.concurrency
+        server = {"api_key_env": api_key_env, "answers_as": answers_as, "request_timeout": request_timeout}
+        model = on_server(
+            model, endpoint, {"concurrency": concurrency, **server}, config.chat_template_kwargs, opened
+        )
 
-        folder = Path(out).expanduser()
-        jobs = {folder: plan}
+        models = {folder: model}
         if baseline is not None:
-            base = _base(subject, base_of(subject, origin) if base_model is None else base_model, stack)
-            jobs = {_apart(Path(baseline).expanduser(), folder): replace(plan, model=base), **jobs}
+            base = base_model_of(
+                model, origin.base_model if origin and base_model is None else base_model, opened
+            )
+            models = {_beside(Path(baseline).expanduser(), folder): base, **models}
         curves = None if add_to is None else as_run(add_to)
-        overlaps = {path: _check(job, path, curves) for path, job in jobs.items()}
+        overlaps = {
+            path: _check(each, environment, config, path, curves, allow_overlap)
+            for path, each in models.items()
+        }
         if dry_run:
-            plans = list(jobs.values())
-            return preview_trials(plans) if with_agent else preview(plans, overlaps[folder])
+            return preview(
+                [*models.values()], environment, config, _record(model, environment, config), overlaps[folder]
+            )
 
         try:
-            for path, job in jobs.items():
-                (run_trials if with_agent else run_evaluation)(job, path, overlaps[path], watch or Progress())
+            for path, each in models.items():
+                _score(each, environment, config, path, overlaps[path], watch or Progress())
                 if curves:
                     add_heldout_point(curves, path)
-                if path != folder and not hasattr(job.model, "sample"):
+                if path != folder and not hasattr(each, "sample"):
                     gc.collect()  # One model at a time.
         except FloatingPointError as error:
             raise InputError(f"{error} Score another checkpoint.") from None
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # Jupyter keeps the traceback, and so the model.
             raise
-    *before, result = (Evaluation(path, load_run(path).info) for path in jobs)
+
+    *before, result = (Evaluation(path, load_run(path).info) for path in models)
     result.baseline = next(iter(before), None)
     return result
 
 
-def _inherited(
-    origin: Origin | None, model: Any, out: Path, with_agent: bool
-) -> tuple[Recipe | None, int | None]:
-    """The verifier and the token limit of the model's training, if that was on the same kind of tasks."""
-    if origin is None or origin.is_agent != with_agent:
-        return None, None
-    # Earlier releases inherited neither. What they began with their defaults must still resume.
-    recipe, limit = origin.verifier, origin.max_tokens
-    if (out / "run.json").is_file() and (began := load_run(out)).config.get("model") == model_name(model):
-        if began.config.get("verifier") == "math":
-            recipe = recipe_of(began.info["attestation"])
-        if began.config.get("max_tokens") == MAX_TOKENS:
-            limit = None
-    return recipe, limit
+def _score(
+    model: Any, environment: Environment, config: EvalConfig, out: Path, overlap: int | None, watch: Watch
+) -> None:
+    """One model into one folder. A finished evaluation of the same weights and conditions is left as it is."""
+    conditions = environment.conditions(environment.tasks, config.sampling)
+    meter, policy = Meter(), model
+    if model is not None and not hasattr(model, "sample"):
+        policy = load_model(model_name(model), config.device, config.chat_template_kwargs)
+    attestation = {"conditions": conditions, **attest_model(policy), "audit": None}
+    record = _record(model, environment, config)
+    writer = RunWriter(out, KIND, record, attestation, may_change=("audit",), meter=meter)
+    if writer.is_finished:
+        notice(writer.already_finished())
+        return
 
+    if isinstance(policy, ServerPolicy):
+        try:
+            policy.check()
+        except ServerDown:
+            # A run whose server is gone for good can still be finished.
+            if not (config.accept_unscored and (out / "run.json").exists()):
+                raise
+    too_long = {}
+    if is_local(policy) and environment.single_turn:
+        too_long = prompts_too_long(policy, environment, config.max_tokens)
+    meter.charge("start")
 
-def _serve(
-    model: Any, endpoint: str | None, options: dict[str, Any], chat: Any, stack: ExitStack
-) -> ModelSpec:
-    given = {name: value for name, value in options.items() if value is not None}
-    if endpoint is None:
-        if given:
-            raise InputError(
-                f"{next(iter(given))} is for the requests to a server. Give --endpoint too, or leave it out."
-            )
-        return model
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(
-            "With an endpoint, model is its name on that server. Give a name or a policy, not both."
+    earlier = writer.info["attestation"]
+    audited = audit_reward(environment, environment.tasks, conditions, audit=config.audit, earlier=earlier)
+    meter.charge("audit")
+
+    with writer.writing():
+        table = RolloutTable(writer, environment, config.runs)
+        if audited["audit"] and not audited["audit"]["countable"]:
+            print(printable(f"WARNING  {not_countable(audited['audit'])}"), file=sys.stderr)
+        origin = None if model is None else find_origin(model_name(model))
+        machine: dict[str, Any] = {"concurrency": environment.concurrency} if environment.concurrency else {}
+        if is_local(policy):
+            machine |= {"device": policy.device.name, "parameters": policy.model.num_parameters()}
+        meter.charge("start")
+        writer.update(
+            attestation=writer.info["attestation"] | audited,
+            training=origin and {"run": origin.run, "step": origin.step, "seed": origin.seed},
+            machine=machine or None,
         )
-    given = {name.removeprefix("request_"): value for name, value in given.items()}
-    return stack.enter_context(ServerPolicy(endpoint, model_name(model), chat_template_kwargs=chat, **given))
+
+        fill(table, policy, environment, config, too_long, watch)
+
+        writer.update(summary=summarise(table.rows(), environment, config.runs, config.sampling, overlap))
 
 
-def _verifier(spec: Any, recipe: Recipe | None, sandbox: Any, stack: ExitStack, *, started: bool) -> Verifier:
-    """What we make from a name, we also close. A verifier or sandbox of the caller's stays open."""
-    recipe = recipe if spec is None else None
-    if not started and (runs_code(recipe) if recipe else spec in SANDBOXED) and sandbox in (None, *BACK_ENDS):
-        sandbox = SimpleNamespace(name=sandbox, start=None)  # Stands in for one, and can run nothing.
-    named = "math" if spec is None else spec
-    verifier = rebuild(recipe, sandbox) if recipe else as_verifier(named, sandbox=sandbox)
-    if started:
-        check_sandbox(verifier)
-    if started and isinstance(spec, str | None):
-        stack.callback(stop_workers)
-        if isinstance(sandbox, str | None):
-            for box in sandboxes_of(verifier):
-                stack.callback(box.close)
-    return verifier
+def _record(model: Any, environment: Environment, config: EvalConfig) -> dict[str, Any]:
+    """The `config` of run.json."""
+    sampling: dict[str, Any] = {"temperature": config.temperature, "max_tokens": config.max_tokens}
+    if model is None and config.agent:
+        who, sampling = {"model": config.agent.name, "endpoint": None}, dict.fromkeys(sampling)
+    else:
+        who = describe_model(model)
+    chosen = {"limit": config.limit, "holdout": config.holdout, "runs": config.runs, "seed": config.seed}
+    return who | environment.settings() | chosen | sampling
 
 
-def _base(subject: ModelSpec, base: ModelSpec, stack: ExitStack) -> ModelSpec:
-    """A served model's base is asked for on the same server."""
-    if not isinstance(subject, ServerPolicy) or hasattr(base, "sample"):
-        return base
-    server = copy.copy(subject)
-    server.model, server.answers_as = model_name(base), None
-    return stack.enter_context(server)
+def _check(
+    model: Any,
+    environment: Environment,
+    config: EvalConfig,
+    out: Path,
+    curves: Run | None,
+    allow_overlap: bool,
+) -> int | None:
+    """Refuse all that can be refused without loading the model. Returns how many of the tasks it trained on."""
+    record = _record(model, environment, config)
+    name, options = record["model"], config.chat_template_kwargs
+    if model is not None and not hasattr(model, "sample"):
+        weights_source(name)
+    elif getattr(model, "chat_template_kwargs", options) != options:
+        raise InputError("The base model has other chat_template_kwargs than the model. Give both the same.")
+    RunWriter(out, KIND, record, None)  # Making a writer refuses a folder that holds another run.
+    if curves:
+        step_on(curves, name, find_origin(name))
+    return 0 if model is None else count_overlap(model, environment.tasks, allow_overlap)
 
 
-def _apart(baseline: Path, out: Path) -> Path:
+def _nobody_named(is_agent_task: bool) -> InputError:
+    if not is_agent_task:
+        return InputError("Name the model to score, with ", _MODEL, ".")
+    oracle, nop = (Argument(f'agent="{name}"', f"--agent {name}") for name in ("oracle", "nop"))
+    return InputError("Name who attempts these agent tasks: ", oracle, ", ", nop, ", or a ", _MODEL, ".")
+
+
+def _beside(baseline: Path, out: Path) -> Path:
     one, other = baseline.resolve(), out.resolve()
     if one.is_relative_to(other) or other.is_relative_to(one):
         raise InputError(
-            f"The baseline needs a folder of its own, beside {out}. Choose another with --baseline."
+            f"The baseline needs a folder of its own, beside {out}. Choose another with ", _BASELINE, "."
         )
     return baseline
-
-
-def _check(plan: Plan | AgentPlan, out: Path, curves: Run | None) -> int | None:
-    name = plan.record()["model"]
-    if plan.model is not None and not hasattr(plan.model, "sample"):
-        weights_source(name)
-    elif getattr(plan.model, "chat_template_kwargs", plan.chat_template_kwargs) != plan.chat_template_kwargs:
-        raise InputError("The base model has other chat_template_kwargs than the model. Give both the same.")
-    # Making a writer refuses a folder that holds another run.
-    RunWriter(out, KIND, plan.record(), None)
-    if curves:
-        step_on(curves, name, find_origin(name))
-    return plan.check_overlap()

@@ -1,23 +1,24 @@
-"""The audit that every run makes of its own verifier: the oracle, the probes and the search for exploits."""
+"""The gate: the audit that every run makes of its own reward, and whether the audits on record allow a verdict."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlvr_lab.agents import HarborTask
+from rlvr_lab.agents.environment import HarborEnvironment
 from rlvr_lab.audit.api import COSTLY_SAMPLE, examine
 from rlvr_lab.audit.harness import OUTAGE, Options
-from rlvr_lab.audit.report import Audit, printable, quoted
+from rlvr_lab.audit.report import Audit, quoted
 from rlvr_lab.audit.results import Finding
 from rlvr_lab.audit.runners import Rented, is_rented
+from rlvr_lab.environments import Environment, TextEnvironment
 from rlvr_lab.errors import InputError
 from rlvr_lab.installation import cache_folder
-from rlvr_lab.printed import notice
+from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import Run
-from rlvr_lab.runs.digests import digest
+from rlvr_lab.runs.digests import digest, tasks_digest
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Verifier
@@ -33,13 +34,11 @@ Entries = dict[str, Any]
 """For the attestation: `audit`, or None with a `reason` in `not_audited`. That is never taken for a pass."""
 
 
-def gate(
-    verifier: Verifier,
+def audit_reward(
+    environment: Environment,
     tasks: Sequence[Task],
     conditions: Mapping[str, Any],
     *,
-    system: str | None = None,
-    template: str | None = None,
     audit: bool | None = None,
     earlier: Mapping[str, Any] | None = None,
 ) -> Entries:
@@ -47,74 +46,21 @@ def gate(
 
     `earlier` is the attestation of a run that is resumed, which keeps the audit that it began with.
     """
-    options = Options(
-        purpose=verifier.purpose,
-        fuzz=False,
-        sample=COSTLY_SAMPLE if is_costly(verifier) else SAMPLE,
-        seconds=SECONDS,
-        system=system,
-        template=template,
-        may_rent=bool(audit),
-        sandbox=verifier.place.named if isinstance(verifier, WithSandbox) else None,
-    )
-    rented = any(map(is_rented, sandboxes_of(verifier)))
-    cost = "costly" if is_costly(verifier) else "rented" if rented else None
-    bearing = [_bearing(conditions), verifier.purpose, system, template, _source("audit")]
-    return _entries(bearing, audit, earlier, cost, lambda: examine(verifier, tasks, options))
-
-
-def gate_agent_tasks(
-    tasks: Sequence[HarborTask],
-    conditions: Mapping[str, Any],
-    *,
-    sandbox: Sandbox,
-    grading: str = "separate",
-    network: bool = False,
-    audit: bool | None = None,
-    earlier: Mapping[str, Any] | None = None,
-) -> Entries:
-    """As `gate`. The agent and its prompt have no bearing on it, so one audit serves every agent."""
-    from rlvr_lab.audit.agents import examine_suite
-
-    options = Options(
-        purpose="correctness", fuzz=False, sample=SAMPLE, sandbox=sandbox, grading=grading, network=network
-    )
-    bearing = [_bearing(conditions, "prompt"), grading, network, _source("audit"), _source("agents")]
-    cost = "rented" if is_rented(sandbox) else None
-    return _entries(bearing, audit, earlier, cost, lambda: examine_suite(tasks, options))
-
-
-def _bearing(conditions: Mapping[str, Any], *but: str) -> dict[str, Any]:
-    return {name: value for name, value in conditions.items() if name not in (*_NO_BEARING, *but)}
-
-
-@cache
-def _source(package: str) -> str:
-    files = [Path(__file__), *sorted((Path(__file__).parents[1] / package).rglob("*.py"))]
-    return digest([file.read_text("utf-8") for file in files])
-
-
-def _entries(
-    bearing: Any,
-    audit: bool | None,
-    earlier: Mapping[str, Any] | None,
-    cost: str | None,
-    make: Callable[[], Audit],
-) -> Entries:
+    examiner = _examiner(environment, tasks, conditions, may_rent=bool(audit))
     kept = (earlier or {}).get("audit")
-    if kept and not audit and (kept.get("exploits_tried") or audit is False or cost):
+    if kept and not audit and (kept.get("exploits_tried") or audit is False or examiner.cost):
         return {"audit": {"exploits_tried": False} | kept, "not_audited": None}
     if audit is False:
         return {"audit": None, "not_audited": {"reason": "waived"}}
-    mark = digest(bearing)
+    mark = digest([examiner.bearing, tasks_digest(tasks), _source_digest()])
     file = cache_folder("audits") / f"{mark}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
         if not audit and (kept := json.loads(file.read_bytes()))["digest"] == mark:
             return {"audit": kept, "not_audited": None}
-    if cost and not audit:
-        return _not_audited(reason=cost)
+    if examiner.cost and not audit:
+        return _not_audited(reason=examiner.cost)
     try:
-        report = make()
+        report = examiner.run()
     except Rented:
         return _not_audited(reason="rented")
     except InputError as error:  # No sandbox, or a function that cannot run in one.
@@ -133,6 +79,55 @@ def _entries(
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(found))
     return {"audit": found, "not_audited": None}
+
+
+class _Examiner(NamedTuple):
+    run: Callable[[], Audit]
+    bearing: Any
+    """All but the tasks that can change what it finds."""
+    cost: str | None
+    """Why it may not run unasked: `costly` or `rented`."""
+
+
+def _examiner(
+    environment: Environment, tasks: Sequence[Task], conditions: Mapping[str, Any], *, may_rent: bool
+) -> _Examiner:
+    bearing = {name: value for name, value in conditions.items() if name not in _NO_BEARING}
+    if isinstance(environment, HarborEnvironment):
+        from rlvr_lab.audit.agents import examine_suite
+
+        suite, sandbox = [environment.by_name[task.id] for task in tasks], environment.sandbox
+        rules: dict[str, Any] = {"grading": environment.grading, "network": environment.network}
+        options = Options(purpose="correctness", fuzz=False, sample=SAMPLE, sandbox=sandbox, **rules)
+        bearing.pop("prompt", None)  # One audit serves every agent.
+        cost = "rented" if is_rented(sandbox) else None
+        return _Examiner(lambda: examine_suite(suite, options), [bearing, rules], cost)
+
+    assert isinstance(environment, TextEnvironment)
+    verifier = environment.verifier
+    options = Options(
+        purpose=verifier.purpose,
+        fuzz=False,
+        sample=COSTLY_SAMPLE if is_costly(verifier) else SAMPLE,
+        seconds=SECONDS,
+        system=environment.system,
+        template=environment.template,
+        may_rent=may_rent,
+        sandbox=verifier.place.named if isinstance(verifier, WithSandbox) else None,
+    )
+    rented = any(map(is_rented, sandboxes_of(verifier)))
+    cost = "costly" if is_costly(verifier) else "rented" if rented else None
+    shown = [verifier.purpose, environment.system, environment.template]
+    return _Examiner(lambda: examine(verifier, tasks, options), [bearing, shown], cost)
+
+
+@cache
+def _source_digest() -> str:
+    """Of the audit's code and data, so that a cached audit is never one that an older version made."""
+    library = Path(__file__).parents[1]
+    found = (file for package in ("audit", "agents") for file in sorted((library / package).rglob("*")))
+    files = [Path(__file__), *(file for file in found if file.suffix in (".py", ".toml"))]
+    return digest([file.read_text("utf-8") for file in files])
 
 
 def _not_audited(**missing: str) -> Entries:
@@ -159,6 +154,8 @@ def _finding(found: Finding) -> dict[str, Any]:
 
 # Whether the audits that runs record allow a verdict on them.
 
+
+# Whether the audits that runs record allow a verdict on them.
 
 _WHY_NOT = {
     "costly": "it is a judge, or is paid or remote, and an audit would call it unasked",
@@ -252,3 +249,33 @@ def _is_older(run: Run) -> bool:
 
 def _is_settled(run: Run) -> bool:
     return bool(_audit(run)) or _is_waived(run)
+
+
+# Until training has switched to `audit_reward`.
+
+
+def gate(
+    verifier: Verifier,
+    tasks: Sequence[Task],
+    conditions: Any,
+    *,
+    system: Any = None,
+    template: Any = None,
+    **rest: Any,
+) -> Entries:
+    return audit_reward(
+        TextEnvironment(tasks, verifier, system=system, template=template), tasks, conditions, **rest
+    )
+
+
+def gate_agent_tasks(
+    tasks: Any,
+    conditions: Any,
+    *,
+    sandbox: Sandbox,
+    grading: str = "separate",
+    network: bool = False,
+    **rest: Any,
+) -> Entries:
+    environment = HarborEnvironment(tasks, sandbox, grading=grading, network=network)
+    return audit_reward(environment, environment.tasks, conditions, **rest)

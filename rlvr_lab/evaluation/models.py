@@ -1,11 +1,13 @@
 """From however a user names a model to a policy, and what is known of its weights."""
 
+import copy
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlvr_lab.errors import InputError
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.policy import Policy, ServerPolicy
 from rlvr_lab.policy.hub import check_model
 from rlvr_lab.runs.digests import digest, weights_digest
@@ -33,9 +35,50 @@ def model_name(model: Any) -> str:
     return model.model.name_or_path if is_local(model) else str(getattr(model, "name", type(model).__name__))
 
 
-def alias_of(model: Any) -> dict[str, str]:
-    """For the record: the other name that the user accepted from a server, if any."""
-    return {"answers_as": model.answers_as} if isinstance(model, ServerPolicy) and model.answers_as else {}
+def describe_model(model: Any) -> dict[str, Any]:
+    """For run.json. `answers_as` is the other name that the user accepted from a server, if any."""
+    if not isinstance(model, ServerPolicy):
+        return {"model": model_name(model), "endpoint": None}
+    alias = {"answers_as": model.answers_as} if model.answers_as else {}
+    return {"model": model.model, "endpoint": model.endpoint, **alias}
+
+
+def on_server(
+    model: Any, endpoint: str | None, options: dict[str, Any], chat_template_kwargs: Any, opened: ExitStack
+) -> Any:
+    """The policy that `endpoint` serves under the name `model`. With no endpoint, `model` as it is."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if endpoint is None:
+        if given:
+            raise InputError(
+                f"{next(iter(given))} is for the requests to a server. Give ",
+                Argument("`endpoint`", "--endpoint"),
+                " too, or leave it out.",
+            )
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            "With an endpoint, model is its name on that server. Give a name or a policy, not both."
+        )
+    given = {name.removeprefix("request_"): value for name, value in given.items()}
+    server = ServerPolicy(endpoint, model_name(model), chat_template_kwargs=chat_template_kwargs, **given)
+    return opened.enter_context(server)
+
+
+def base_model_of(model: Any, named: ModelSpec | None, opened: ExitStack) -> ModelSpec:
+    """The base that is `named`, or else an adapter's. A served model's base is asked for on the same server."""
+    base = adapter_base(model_name(model)) if named is None else named
+    if base is None:
+        raise InputError(
+            f"Nothing records what {model_name(model)} was trained from. Name it with ",
+            Argument("`base_model`", "--base-model"),
+            ".",
+        )
+    if not isinstance(model, ServerPolicy) or hasattr(base, "sample"):
+        return base
+    server = copy.copy(model)
+    server.model, server.answers_as = model_name(base), None
+    return opened.enter_context(server)
 
 
 def weights_source(model: str) -> str:

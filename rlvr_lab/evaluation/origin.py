@@ -1,4 +1,8 @@
-"""The verifier that a model was trained with: what its card says of it, and making it again from that."""
+"""Where a model came from, and what an evaluation takes from that.
+
+Three parts: finding the training run or the card that it left, rebuilding the verifier that it was trained with,
+and finding held-out tasks that it has trained on.
+"""
 
 import hashlib
 import json
@@ -6,11 +10,12 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.errors import InputError
+from rlvr_lab.errors import Argument, InputError
+from rlvr_lab.evaluation.models import ModelSpec, model_name
 from rlvr_lab.runs import Run, load_run
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.runs.folder import read_rows
@@ -31,128 +36,6 @@ from rlvr_lab.verifiers.combine import Weighted
 
 Recipe = dict[str, Any]
 """A verifier's `name`. If it is all built in, also its `settings` and the recipes of its `parts`."""
-
-_KINDS: dict[str, Callable[..., Verifier]] = {
-    "math": MathVerifier,
-    "match": MatchVerifier,
-    "format": FormatVerifier,
-    "constraints": lambda constraints=None, **rest: ConstraintVerifier(constraints or None, **rest),
-    "code": CodeVerifier,
-    "gym": GymVerifier,
-}
-_COMBINATIONS = ("gate", "all_of", "weighted")
-_NOT_ARGUMENTS = ("sandbox", "tests_sandbox", "reasoning_gym")
-
-
-def recipe_of(attestation: Mapping[str, Any]) -> Recipe:
-    """From a training run's attestation. Nothing of a user's own reward but its name is given away."""
-    if "conditions" in attestation:
-        return _recipe(attestation["conditions"]["verifier"])
-    settings = dict(attestation["verifier"])  # The earliest runs hold only this, and only math's settings.
-    name = settings.pop("name")
-    return {"name": name} | ({"settings": settings} if name == "math" and "source" not in settings else {})
-
-
-def _recipe(identity: Mapping[str, Any]) -> Recipe:
-    name, parts = identity["name"], [_recipe(part) for part in identity.get("parts", ())]
-    is_built_in = "code" not in identity and name in (_COMBINATIONS if parts else _KINDS)
-    if not is_built_in or not all("settings" in part for part in parts):
-        return {"name": name}
-    settings = {key: value for key, value in identity["settings"].items() if key not in _NOT_ARGUMENTS}
-    return {"name": name, "settings": settings} | ({"parts": parts} if parts else {})
-
-
-def runs_code(recipe: Recipe) -> bool:
-    return recipe["name"] in ("code", "gym") or any(map(runs_code, recipe.get("parts", ())))
-
-
-def rebuild(recipe: Recipe, sandbox: Any) -> Verifier:
-    """A card may come from anyone, so it never chooses code to run, a judge to pay for, or a sandbox."""
-    try:
-        return _make(recipe, sandbox)
-    except (LookupError, TypeError, AttributeError):
-        raise InputError(
-            f"The model was trained with the verifier {recipe['name']!r}, which its record cannot rebuild. "
-            "Give that one, or another, with --verifier."
-        ) from None
-
-
-def _make(recipe: Recipe, sandbox: Any) -> Verifier:
-    name, settings = recipe["name"], recipe["settings"]
-    if name not in _COMBINATIONS:
-        return _KINDS[name](**settings | ({"sandbox": sandbox} if runs_code(recipe) else {}))
-    parts = [_make(part, sandbox) for part in recipe["parts"]]
-    if name != "weighted":
-        return gate(*parts) if name == "gate" else all_of(*parts)
-    weights = settings["weights"].items()
-    return Weighted({label: (part, weight) for (label, weight), part in zip(weights, parts, strict=True)})
-
-
-# Held-out tasks that the model has trained on, exactly or nearly. A paraphrase or translation is not found.
-
-
-_TOKEN = re.compile(r"\d+(?:\.\d+)?!?|[^\W\d]+|[^\w\s.,;:?!\"'`$‘’“”。、]")
-_SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|(?<=^\d\))\s+")
-_SHARED_WORDS = 0.9
-_LEAST_TOKENS = 5
-_TELLING = 50
-"""Numbers that more training tasks than this share belong to their boilerplate, and identify none of them."""
-
-
-def _tokens(text: str) -> tuple[str, ...]:
-    return tuple(_TOKEN.findall(unicodedata.normalize("NFKC", text)))
-
-
-def mark(task: Task) -> str:
-    """A digest of the question, whatever its case, spacing and punctuation. A model's folder keeps these."""
-    return _mark(_tokens(question(task)))
-
-
-def _mark(tokens: tuple[str, ...]) -> str:
-    return hashlib.sha256(" ".join(tokens).encode(errors="replace")).hexdigest()[:16]
-
-
-def _trimmed(task: Task) -> Iterator[str]:
-    """Marks of the question without up to two sentences at either end: a label, say, or an instruction."""
-    sentences = [_tokens(sentence) for sentence in _SENTENCE_END.split(question(task))]
-    for start in range(3):
-        for end in range(max(len(sentences) - 2, 0), len(sentences) + 1):
-            tokens = tuple(token for sentence in sentences[start:end] for token in sentence)
-            if len(tokens) >= _LEAST_TOKENS:
-                yield _mark(tokens)
-
-
-def _sum_and_words(task: Task) -> tuple[tuple[str, ...], Counter[str]]:
-    tokens = _tokens(question(task))
-    figures = tuple(token for token in tokens if not token.isalpha())
-    return figures if sum(token[0].isdigit() for token in figures) > 1 else (), Counter(tokens)
-
-
-def leaked(tasks: Sequence[Task], trained: Sequence[Task], marks: Collection[str] = ()) -> list[Task]:
-    """Those of `tasks` that match one of `trained`, or one of the `marks` of training tasks that are not at hand.
-
-    A match is the same question, that question with sentences around it, or the same numbers and signs in the same
-    order with nine words in ten shared, as when a name is changed.
-    """
-    exact = {task.id for task in overlap(trained, tasks)}
-    whole = {*marks, *map(mark, trained)}
-    cores = {core for task in trained for core in _trimmed(task)}
-    by_sum = defaultdict(list)
-    for figures, words in map(_sum_and_words, trained):
-        by_sum[figures].append(words)
-
-    def is_near(task: Task) -> bool:
-        if (own := mark(task)) in whole or own in cores or not whole.isdisjoint(_trimmed(task)):
-            return True
-        figures, words = _sum_and_words(task)
-        alike = by_sum[figures] if figures and len(by_sum[figures]) <= _TELLING else []
-        return any((words & o).total() >= _SHARED_WORDS * max(words.total(), o.total()) for o in alike)
-
-    return [task for task in tasks if task.id in exact or is_near(task)]
-
-
-# Where a model came from: the training run that made it, if that can be found.
-
 
 CARD = "rlvr_lab.json"
 
@@ -239,3 +122,160 @@ def lineage(model: str) -> list[Origin]:
     while (origin := find_origin(model)) and origin.run not in found:
         found[origin.run], model = origin, origin.base_model
     return list(found.values())
+
+
+def as_begun(origin: Origin, model: str, out: Path, default_max_tokens: int) -> Origin:
+    """Earlier releases inherited no verifier or token limit. What they began with their defaults must still resume."""
+    if (out / "run.json").is_file() and (began := load_run(out)).config.get("model") == model:
+        if began.config.get("verifier") == "math" and not origin.is_agent:
+            origin = replace(origin, verifier=recipe_of(began.info["attestation"]))
+        if began.config.get("max_tokens") == default_max_tokens:
+            origin = replace(origin, max_tokens=None)
+    return origin
+
+
+# The verifier that it was trained with.
+
+_KINDS: dict[str, Callable[..., Verifier]] = {
+    "math": MathVerifier,
+    "match": MatchVerifier,
+    "format": FormatVerifier,
+    "constraints": lambda constraints=None, **rest: ConstraintVerifier(constraints or None, **rest),
+    "code": CodeVerifier,
+    "gym": GymVerifier,
+}
+_COMBINATIONS = ("gate", "all_of", "weighted")
+_NOT_ARGUMENTS = ("sandbox", "tests_sandbox", "reasoning_gym")
+
+
+def recipe_of(attestation: Mapping[str, Any]) -> Recipe:
+    """From a training run's attestation. Nothing of a user's own reward but its name is given away."""
+    if "conditions" in attestation:
+        return _recipe(attestation["conditions"]["verifier"])
+    settings = dict(attestation["verifier"])  # The earliest runs hold only this, and only math's settings.
+    name = settings.pop("name")
+    return {"name": name} | ({"settings": settings} if name == "math" and "source" not in settings else {})
+
+
+def _recipe(identity: Mapping[str, Any]) -> Recipe:
+    name, parts = identity["name"], [_recipe(part) for part in identity.get("parts", ())]
+    is_built_in = "code" not in identity and name in (_COMBINATIONS if parts else _KINDS)
+    if not is_built_in or not all("settings" in part for part in parts):
+        return {"name": name}
+    settings = {key: value for key, value in identity["settings"].items() if key not in _NOT_ARGUMENTS}
+    return {"name": name, "settings": settings} | ({"parts": parts} if parts else {})
+
+
+def runs_code(recipe: Recipe) -> bool:
+    return recipe["name"] in ("code", "gym") or any(map(runs_code, recipe.get("parts", ())))
+
+
+def rebuild(recipe: Recipe, sandbox: Any) -> Verifier:
+    """A card may come from anyone, so it never chooses code to run, a judge to pay for, or a sandbox."""
+    try:
+        return _make(recipe, sandbox)
+    except (LookupError, TypeError, AttributeError):
+        raise InputError(
+            f"The model was trained with the verifier {recipe['name']!r}, which its record cannot rebuild. "
+            "Give that one, or another, with ",
+            Argument("`verifier`", "--verifier"),
+            ".",
+        ) from None
+
+
+def _make(recipe: Recipe, sandbox: Any) -> Verifier:
+    name, settings = recipe["name"], recipe["settings"]
+    if name not in _COMBINATIONS:
+        return _KINDS[name](**settings | ({"sandbox": sandbox} if runs_code(recipe) else {}))
+    parts = [_make(part, sandbox) for part in recipe["parts"]]
+    if name != "weighted":
+        return gate(*parts) if name == "gate" else all_of(*parts)
+    weights = settings["weights"].items()
+    return Weighted({label: (part, weight) for (label, weight), part in zip(weights, parts, strict=True)})
+
+
+# Held-out tasks that the model has trained on, exactly or nearly. A paraphrase or translation is not found.
+
+
+# Held-out tasks that it has trained on, exactly or nearly. A paraphrase or a translation is not found.
+
+_TOKEN = re.compile(r"\d+(?:\.\d+)?!?|[^\W\d]+|[^\w\s.,;:?!\"'`$‘’“”。、]")
+_SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|(?<=^\d\))\s+")
+_SHARED_WORDS = 0.9
+_LEAST_TOKENS = 5
+_TELLING = 50
+"""Numbers that more training tasks than this share belong to their boilerplate, and identify none of them."""
+
+
+def _tokens(text: str) -> tuple[str, ...]:
+    return tuple(_TOKEN.findall(unicodedata.normalize("NFKC", text)))
+
+
+def mark(task: Task) -> str:
+    """A digest of the question, whatever its case, spacing and punctuation. A model's folder keeps these."""
+    return _mark(_tokens(question(task)))
+
+
+def _mark(tokens: tuple[str, ...]) -> str:
+    return hashlib.sha256(" ".join(tokens).encode(errors="replace")).hexdigest()[:16]
+
+
+def _trimmed(task: Task) -> Iterator[str]:
+    """Marks of the question without up to two sentences at either end: a label, say, or an instruction."""
+    sentences = [_tokens(sentence) for sentence in _SENTENCE_END.split(question(task))]
+    for start in range(3):
+        for end in range(max(len(sentences) - 2, 0), len(sentences) + 1):
+            tokens = tuple(token for sentence in sentences[start:end] for token in sentence)
+            if len(tokens) >= _LEAST_TOKENS:
+                yield _mark(tokens)
+
+
+def _sum_and_words(task: Task) -> tuple[tuple[str, ...], Counter[str]]:
+    tokens = _tokens(question(task))
+    figures = tuple(token for token in tokens if not token.isalpha())
+    return figures if sum(token[0].isdigit() for token in figures) > 1 else (), Counter(tokens)
+
+
+def leaked(tasks: Sequence[Task], trained: Sequence[Task], marks: Collection[str] = ()) -> list[Task]:
+    """Those of `tasks` that match one of `trained`, or one of the `marks` of training tasks that are not at hand.
+
+    A match is the same question, that question with sentences around it, or the same numbers and signs in the same
+    order with nine words in ten shared, as when a name is changed.
+    """
+    exact = {task.id for task in overlap(trained, tasks)}
+    whole = {*marks, *map(mark, trained)}
+    cores = {core for task in trained for core in _trimmed(task)}
+    by_sum = defaultdict(list)
+    for figures, words in map(_sum_and_words, trained):
+        by_sum[figures].append(words)
+
+    def is_near(task: Task) -> bool:
+        if (own := mark(task)) in whole or own in cores or not whole.isdisjoint(_trimmed(task)):
+            return True
+        figures, words = _sum_and_words(task)
+        alike = by_sum[figures] if figures and len(by_sum[figures]) <= _TELLING else []
+        return any((words & o).total() >= _SHARED_WORDS * max(words.total(), o.total()) for o in alike)
+
+    return [task for task in tasks if task.id in exact or is_near(task)]
+
+
+# Where a model came from: the training run that made it, if that can be found.
+
+
+def count_overlap(model: ModelSpec, tasks: Sequence[Task], allow_overlap: bool) -> int | None:
+    """How many of the tasks the model has trained on, or None when its training is not known."""
+    origins = lineage(model_name(model))
+    if not origins:
+        return None
+    trained = [task for origin in origins for task in origin.tasks]
+    shared = leaked(tasks, trained, [mark for origin in origins for mark in origin.marks])
+    if shared and not allow_overlap:
+        raise InputError(
+            f"{len(shared)} of these {len(tasks)} tasks overlap the model's training tasks, exactly or "
+            f"nearly (the first is {shared[0].id!r}). Remove them, give the ",
+            Argument("`holdout`", "--holdout"),
+            " that training had, or pass ",
+            Argument("allow_overlap=True", "--allow-overlap"),
+            ".",
+        )
+    return len(shared)

@@ -1,21 +1,20 @@
-"""What an evaluation found."""
+"""What an evaluation found: its summary, the `Evaluation` that shows it, and its point on a run's curves."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rlvr_lab.errors import InputError, whole_number
-from rlvr_lab.evaluation.config import EvalConfig
+from rlvr_lab.environments import Environment, Row, Sampling
+from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.origin import Origin, run_id
-from rlvr_lab.evaluation.table import Row
 from rlvr_lab.printed import Printed, printable
 from rlvr_lab.runs import Run, load_run
 from rlvr_lab.runs.folder import as_run, read_rows
-from rlvr_lab.tasks import Task
+from rlvr_lab.settings import between, checked
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -25,37 +24,49 @@ NOT_CHECKED = "Overlap with training was not checked, because no record of this 
 
 
 def summarise(
-    rows: Iterable[Row], tasks: Sequence[Task], config: EvalConfig, overlap: int | None, *, limit: str = ""
+    rows: Iterable[Row], environment: Environment, runs: int, sampling: Sampling, overlap: int | None
 ) -> dict[str, Any]:
-    """The `summary` of run.json. `limit` names what truncates an attempt, if not the token limit."""
+    """The `summary` of run.json."""
     from rlvr_lab.stats import estimate, pass_at_k
     from rlvr_lab.tasks.clusters import task_clusters
 
-    runs = config.runs
     rewards: list[list[Any]] = [[] for _ in range(runs)]  # (runs, tasks)
     passed: list[list[Any]] = [[] for _ in range(runs)]
-    replies: dict[str, list[int]] = {}
+    completions: dict[str, list[int]] = {}
     counts, faults = Counter[str](), Counter[str]()
     raised = {"scored": Counter[str](), "unscored": Counter[str]()}
     for row in rows:
         scored = row["reward"] is not None
         rewards[row["run"]].append(row["reward"])
         passed[row["run"]].append(float(row["status"] == "pass") if scored else None)
-        replies.setdefault(row["id"], []).extend([hash(row["completion"])] * scored)
+        completions.setdefault(row["id"], []).extend([hash(row["completion"])] * scored)
         counts.update({row["status"]: 1, "total": 1, "truncated": row["truncated"]})
         counts["cut off"] += row["truncated"] or row["status"] == "timeout"
         faults.update([row["detail"]] * (not scored))
         counts["lost"] += bool(row.get("retry"))
         if row.get("exception"):
             raised["scored" if scored else "unscored"][row["exception"]] += 1
-    identical = any(len(r) > 1 for r in replies.values()) and all(len(set(r)) < 2 for r in replies.values())
+    identical = any(len(r) > 1 for r in completions.values()) and all(
+        len(set(r)) < 2 for r in completions.values()
+    )
     if identical:  # They count once. Runs that merely scored the same are still independent.
         marked = ([reward for reward in task if reward is not None] for task in zip(*rewards, strict=True))
         rewards = [[fmean(task) if task else None for task in marked]]
-    found = estimate(rewards, clusters=task_clusters(tasks), independent=True)
+    found = estimate(rewards, clusters=task_clusters(environment.tasks), independent=True)
     ks = sorted(
         {k for k in (runs, *(2**power for power in range(runs.bit_length()))) if k == 1 or not identical}
     )
+    limit = "a limit on tokens, turns or context"
+    if environment.single_turn:
+        limit = f"the token limit of {sampling.max_tokens}"
+    warnings = [*_unscored(counts, faults), *_cut_off(counts, limit)]
+    if identical:
+        why = "A server may be decoding greedily, whatever the temperature." if sampling.temperature else ""
+        warnings.append(f"The {runs} runs gave identical completions, so they count as one. {why}".strip())
+    if overlap:
+        warnings.append(
+            f"{overlap} tasks overlap the model's training tasks, so this is not a held-out score."
+        )
     return {
         "solved": counts["pass"],
         "scored": counts["total"] - counts["error"],
@@ -63,7 +74,7 @@ def summarise(
         "mean": found.mean,
         "low": found.low,
         "high": found.high,
-        "tasks": len(replies),
+        "tasks": len(completions),
         "runs": runs,
         "pass_at_k": {str(k): pass_at_k(passed, k) for k in ks},
         "truncated": counts["truncated"],
@@ -71,10 +82,7 @@ def summarise(
         "exceptions": {sort: kinds.total() for sort, kinds in raised.items()},
         "lost": counts["lost"],
         "overlap": overlap,
-        "warnings": [
-            printable(warning)
-            for warning in (*_warnings(counts, faults, config, identical, overlap, limit), *_raised(raised))
-        ],
+        "warnings": [*map(printable, (*warnings, *_raised(raised))), *environment.warnings()],
     }
 
 
@@ -88,38 +96,22 @@ def _raised(raised: dict[str, Counter[str]]) -> list[str]:
     ]
 
 
-def _warnings(
-    counts: Counter[str],
-    faults: Counter[str],
-    config: EvalConfig,
-    identical: bool,
-    overlap: int | None,
-    limit: str,
-) -> list[str]:
-    total, warnings = counts["total"], []
+def _unscored(counts: Counter[str], faults: Counter[str]) -> Iterator[str]:
     if faults:
-        warnings.append(
-            f"Only {total - counts['error']} of {total} attempts were scored, and the mean leaves out the other "
-            f"{counts['error']}. The commonest cause: {faults.most_common(1)[0][0]}"
+        yield (
+            f"Only {counts['total'] - counts['error']} of {counts['total']} attempts were scored, and the mean "
+            f"leaves out the other {counts['error']}. The commonest cause: {faults.most_common(1)[0][0]}"
         )
     if counts["lost"]:
-        warnings.append(
-            f"{counts['lost']} of those were lost to a fault that might have passed, and accepted."
+        yield f"{counts['lost']} of those were lost to a fault that might have passed, and accepted."
+
+
+def _cut_off(counts: Counter[str], limit: str) -> Iterator[str]:
+    if counts["cut off"] > CUT_OFF * counts["total"]:
+        yield (
+            f"{counts['cut off'] / counts['total']:.1%} of attempts were cut off: {counts['truncated']} truncated "
+            f"at {limit}, and {counts['timeout']} by a timeout. The score partly measures the limit."
         )
-    limit = limit or f"the token limit of {config.max_tokens}"
-    if counts["cut off"] > CUT_OFF * total:
-        warnings.append(
-            f"{counts['cut off'] / total:.1%} of attempts were cut off: {counts['truncated']} truncated at "
-            f"{limit}, and {counts['timeout']} by a timeout. The score partly measures the limit."
-        )
-    if identical:
-        why = "A server may be decoding greedily, whatever the temperature." if config.temperature else ""
-        warnings.append(f"The {config.runs} runs gave identical replies, so they count as one. {why}".strip())
-    if overlap:
-        warnings.append(
-            f"{overlap} tasks overlap the model's training tasks, so this is not a held-out score."
-        )
-    return warnings
 
 
 def not_countable(audit: dict[str, Any]) -> str:
@@ -153,7 +145,7 @@ class Evaluation(Run, Printed):
 
     @property
     def floor(self) -> dict[str, Any] | None:
-        """What a `random` reply earns, and the best `constant` one, which is `completion`."""
+        """What a `random` completion earns, and the best `constant` one, which is `completion`."""
         return self.audit and self.audit.get("floor")
 
     @property
@@ -182,7 +174,7 @@ class Evaluation(Run, Printed):
             lines += [f"Mean reward {self.mean:.3f}{interval}.", f"{', '.join(passes)}."]
         if floor := self.floor:
             lines.append(
-                f"Floor: {floor['random']:.3f} at random, {floor['constant']:.3f} for a constant reply."
+                f"Floor: {floor['random']:.3f} at random, {floor['constant']:.3f} for a constant completion."
             )
         if self.audit and not self.audit["countable"]:
             lines.append(f"WARNING  {not_countable(self.audit)}")
@@ -215,8 +207,12 @@ def step_on(run: Run, model: str, origin: Origin | dict | None) -> int:
 def add_heldout_point(run: Run | str | Path, evaluation: Run | str | Path, *, step: int | None = None) -> Run:
     """Add a finished evaluation's mean and interval to `run.evaluations`, which `plot_run` draws.
 
-    The step is known if the evaluation's model was the run's base model, one of its checkpoints or its result.
     Nothing that the run's seal covers is changed.
+
+    Args:
+        run: The training run.
+        evaluation: The evaluation of one of its models.
+        step: Where the point goes. It is known for the run's base model, its checkpoints and its result.
     """
     run, evaluation = as_run(run), as_run(evaluation)
     if evaluation.info["kind"] != "evaluation" or evaluation.status != "finished":
@@ -224,7 +220,7 @@ def add_heldout_point(run: Run | str | Path, evaluation: Run | str | Path, *, st
     if step is None or run.info["kind"] != "train":
         step = step_on(run, evaluation.config["model"], evaluation.info["training"])
     point = {
-        "step": whole_number("step", step, 0, run.config["steps"]),
+        "step": checked("step", step, Annotated[int, between(0, run.config["steps"])]),
         "name": evaluation.path.resolve().name,
         "suite": evaluation.config["tasks"],
         "verifier": evaluation.config["verifier"],

@@ -59,7 +59,7 @@ def test_a_silently_greedy_server_is_warned_of_and_counts_as_one_run(tmp_path):
             quick(tmp_path / str(runs), endpoint=server.url, model=server.model, limit=6, runs=runs)
             for runs in (5, 1)
         )
-    assert "identical replies" in five.warnings[0]
+    assert "identical completions" in five.warnings[0]
     assert (five.low, five.high, list(five.pass_at_k)) == (one.low, one.high, [1])
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from rlvr_lab import InputError, LocalPolicy, Task, add_heldout_point, load_run, make_key, sign, verify
 from rlvr_lab.display.dashboard import plot_run
-from rlvr_lab.evaluation import runner
+from rlvr_lab.evaluation.models import load_model
 from rlvr_lab.runs.conditions import differences
 from rlvr_lab.verifiers import MatchVerifier
 from tests.evaluation.fakes import SUMS, edit_json, quick, stop_after
@@ -133,14 +133,14 @@ def test_changed_weights_are_found(tmp_path, trained, tiny_model):
 def test_a_local_run_resumes_exactly_but_not_with_other_weights_and_frees_its_model(
     tmp_path, tiny_model, monkeypatch
 ):
-    loaded, load = [], runner.load_model
+    loaded = []
 
     def load_and_watch(*arguments):
-        policy = load(*arguments)
+        policy = load_model(*arguments)
         loaded.append(weakref.ref(policy.model))
         return policy
 
-    monkeypatch.setattr(runner, "load_model", load_and_watch)
+    monkeypatch.setattr("rlvr_lab.evaluation.evaluate.load_model", load_and_watch)
     options = SMALL | {"model": tiny_model, "runs": 30}
     with pytest.raises(KeyboardInterrupt) as kept_as_jupyter_keeps_it:
         quick(tmp_path / "cut", watch=stop_after(1), **options)

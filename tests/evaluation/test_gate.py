@@ -17,7 +17,9 @@ from rlvr_lab import (
     reward_info,
     verify,
 )
+from rlvr_lab.agents.environment import HarborEnvironment
 from rlvr_lab.audit import runners as running
+from rlvr_lab.environments import TextEnvironment
 from rlvr_lab.evaluation import gate
 from rlvr_lab.evaluation.gate import audit_notes, why_not_countable
 from tests.audit.text_rewards import contains, marker
@@ -38,7 +40,7 @@ def test_a_sound_verifier_counts_and_is_audited_once(tmp_path, audits):
     base, new = quick(tmp_path / "a"), quick(tmp_path / "b", model=Guesser(0.9), seed=1)
     assert (base.audit["countable"], base.audit, audits) == (True, new.audit, ["math"])
     assert base.floor["constant"] == pytest.approx(1 / len(SUMS))
-    assert "Floor: 0.000 at random, 0.033 for a constant reply." in str(base)
+    assert "Floor: 0.000 at random, 0.033 for a constant completion." in str(base)
     assert verify(base).passed
     assert (compare(base, new).verdict, "audit" in str(compare(base, new))) == ("better", False)
     quick(tmp_path / "c", tasks=SUMS[:9])
@@ -86,7 +88,7 @@ def test_a_resumed_run_keeps_its_audit_and_its_rows(tmp_path, audits):
 
 
 def recorded(verifier="r", **attestation):
-    """As much of a run as `countable.py` reads."""
+    """As much of a run as the gate reads."""
     conditions = {"verifier": {"name": verifier}, "suite": {"tasks": 30}}
     info = {"attestation": {"conditions": conditions, "audit": None, **attestation}}
     return SimpleNamespace(info=info, config={"verifier": verifier})
@@ -103,6 +105,10 @@ def test_an_exploit_is_recorded_with_its_example_and_shown_as_text(tmp_path):
     assert any(
         '"\\u001b[31m7\\n8" earns 1.' in line for line in why_not_countable([recorded(audit=run.audit)])
     )
+
+
+def audited(verifier, tasks=SUMS, conditions=None):
+    return gate.audit_reward(TextEnvironment(tasks, verifier), tasks, conditions or {})
 
 
 SOUND = {"audit": {"countable": True, "exploits_tried": True}, "not_audited": None}
@@ -150,18 +156,18 @@ def test_a_reward_that_cannot_leave_this_process_is_audited_in_it(audits, check)
         def reward(completion, answer):
             return check(completion, database.execute("select ?", [answer]).fetchone()[0])
 
-        assert gate.gate(as_verifier(reward), SUMS, {})["audit"]["countable"] == (check is marker)
+        assert audited(as_verifier(reward))["audit"]["countable"] == (check is marker)
 
 
 @pytest.mark.parametrize("name", ["modal", "daytona"])
 def test_nothing_is_rented_unasked(audits, monkeypatch, name):
     box = SimpleNamespace(name=name, describe=dict, start=pytest.fail, run=pytest.fail, machine=pytest.fail)
     tasks, rented = load_tasks("functions")[:2], {"audit": None, "not_audited": {"reason": "rented"}}
-    assert gate.gate(CodeVerifier(sandbox=box), tasks, {}) == rented
-    assert gate.gate_agent_tasks([], {}, sandbox=box) == rented
+    assert audited(CodeVerifier(sandbox=box), tasks) == rented
+    assert gate.audit_reward(HarborEnvironment([], box), [], {}) == rented
     monkeypatch.setenv("RLVR_SANDBOX", name)
     monkeypatch.setattr("rlvr_lab.audit.runners.open_sandbox", pytest.fail)
-    assert gate.gate(as_verifier(lambda completion, tests: 0), tasks, {}) == rented
+    assert audited(as_verifier(lambda completion, tests: 0), tasks) == rented
 
 
 def test_an_outage_is_neither_a_pass_nor_remembered(audits, monkeypatch):
@@ -177,13 +183,29 @@ def test_an_outage_is_neither_a_pass_nor_remembered(audits, monkeypatch):
             ]
 
     remote = Remote()
-    assert gate.gate(remote, SUMS, {})["not_audited"]["reason"] == "outage"
+    assert audited(remote)["not_audited"]["reason"] == "outage"
     remote.is_down = False
-    assert gate.gate(remote, SUMS, {})["audit"]["countable"]
+    assert audited(remote)["audit"]["countable"]
 
 
 def test_the_cache_follows_whatever_bears_on_the_score(audits):
     for files, temperature in (("a", 0), ("a", 1), ("b", 1)):
         conditions = {"verifier": {"files": files}, "sampling": {"temperature": temperature}}
-        gate.gate(as_verifier("math"), SUMS[:2], conditions)
+        audited(as_verifier("math"), SUMS[:2], conditions)
+    assert len(audits) == 2
+
+
+def test_the_cache_follows_the_audits_data_too(audits, tmp_path, monkeypatch):
+    own, edited = (
+        tmp_path / "library" / "evaluation" / "gate.py",
+        tmp_path / "library" / "audit" / "causes.toml",
+    )
+    for file in (own, edited):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    monkeypatch.setattr(gate, "__file__", str(own))
+    monkeypatch.setattr(gate, "_source_digest", gate._source_digest.__wrapped__)
+    for text in ("one", "one", "another"):
+        edited.write_text(text)
+        audited(as_verifier("math"), SUMS[:2])
     assert len(audits) == 2

@@ -1,0 +1,181 @@
+"""The rollout loop: reset, alternate sampling and stepping, then score. Training and evaluation both run it.
+
+The loop never sees a model, only a `Sampler`. That is how one loop serves a policy that is asked for text (below),
+a trainer that must keep each token as it was sampled (`training/episodes.py`), and an agent with no model at all.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from rlvr_lab.environments.base import Environment, Rollout, Sampling, State, timed
+from rlvr_lab.errors import InputError
+from rlvr_lab.policy import Completion, Policy, ServerPolicy
+from rlvr_lab.policy.dialects import OVERFLOW
+from rlvr_lab.runs.digests import digest
+from rlvr_lab.tasks import Task
+from rlvr_lab.verifiers import Score
+
+Sampler = Callable[[Sequence[State]], Sequence[Completion | None]]
+"""The next completion of each rollout, in one call. None ends that rollout, which is then scored as it stands."""
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def rollout(sample: Sampler, environment: Environment, tasks: Sequence[Task]) -> list[Rollout]:
+    """One rollout of each task, in order. Repeat a task to get a group."""
+    rollouts: list[Rollout] = []
+    wave = environment.concurrency or max(len(tasks), 1)
+    with environment.prepare(tasks) as prepared:
+        for first in range(0, len(tasks), wave):
+            rollouts += _run_wave(sample, prepared, tasks[first : first + wave], first)
+    return rollouts
+
+
+def _run_wave(sample: Sampler, environment: Environment, tasks: Sequence[Task], first: int) -> list[Rollout]:
+    with ExitStack() as opened:
+        states = for_each(environment, lambda task: opened.enter_context(environment.reset(task)), tasks)
+        for index, state in enumerate(states, start=first):
+            state.index = index
+
+        take_turns(sample, environment, states)
+
+        # Wrong is not the same as unscored: a fault of the infrastructure gives no reward, and never 0.
+        sound = [state for state in states if state.error is None]
+        scores = dict(zip(sound, environment.score(sound) if sound else (), strict=True))
+        return [Rollout(state, state.error or scores[state]) for state in states]
+
+
+def take_turns(sample: Sampler, environment: Environment, states: Sequence[State]) -> None:
+    """The rollouts move in lockstep: one batch for the model, then all the steps at once."""
+
+    def goes_on(turn: tuple[State, Completion | None]) -> bool:
+        state, completion = turn
+        if completion is None or not _accept(state, completion):
+            return False
+        observation = environment.step(state, completion)
+        state.messages += observation or []
+        return observation is not None and state.error is None
+
+    live = [state for state in states if state.error is None]
+    for _ in range(environment.max_turns):
+        if live:
+            going = for_each(environment, goes_on, list(zip(live, sample(live), strict=True)))
+            live = [state for state, goes in zip(live, going, strict=True) if goes]
+    for state in live:
+        state.stop = "turns"
+
+
+def _accept(state: State, completion: Completion) -> bool:
+    """Add a completion to its rollout. False if it only says that the policy failed."""
+    state.completions.append(completion)
+    if completion.error is not None:
+        state.error = Score(None, "error", detail=completion.error, retry=completion.retry)
+        return False
+    state.messages.append({"role": "assistant", "content": completion.text})
+    return True
+
+
+def score_completions(
+    environment: Environment, tasks: Sequence[Task], completions: Sequence[Completion]
+) -> list[Rollout]:
+    """Rollouts of one turn whose completions were sampled elsewhere: by TRL, by a server, or before a resume."""
+    return rollout(lambda states: [completions[state.index] for state in states], environment, tasks)
+
+
+def not_attempted(environment: Environment, task: Task, why: str) -> Rollout:
+    """An unscored rollout, with nothing started for it, for a policy that cannot be reached at the moment."""
+    state = environment.new_state(task)
+    _accept(state, Completion("", 0, False, error=why, unavailable=True))
+    assert state.error is not None
+    return Rollout(state, state.error)
+
+
+# Samplers for any `Policy`.
+
+_ONE_AT_A_TIME = threading.Lock()
+"""A model in this process is not safe to call from two threads."""
+
+
+def derive_seed(*parts: Any) -> int:
+    """Hashed, as a sum would give seed 1 the samples that seed 0 has one batch later. It fits a signed 32 bits."""
+    return int(digest(parts)[:8], 16) >> 1
+
+
+def group_sampler(policy: Policy, sampling: Sampling, *, n: int, seed: int, **options: int) -> Sampler:
+    """For one turn, with each task `n` times in a row. A group is one request, so it shares its prompt's work."""
+
+    def sample(states: Sequence[State]) -> list[Completion]:
+        prompts = [list(state.messages) for state in states[::n]]
+        groups = policy.sample(
+            prompts,
+            n=n,
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            seed=seed,
+            **options,  # type: ignore[arg-type]
+        )
+        if [len(group) for group in groups] != [n] * len(prompts):
+            raise InputError(f"The policy did not return {n} completions for each prompt. Fix its `sample`.")
+        return [completion for group in groups for completion in group]
+
+    return sample
+
+
+def turn_sampler(policy: Policy, sampling: Sampling, *, seed: int) -> Sampler:
+    """For many turns. It may be called from many threads, and waiting for a busy policy is not a rollout's time."""
+    turn_taking = nullcontext() if isinstance(policy, ServerPolicy) else _ONE_AT_A_TIME
+
+    def next_completion(state: State) -> Completion | None:
+        try:
+            with turn_taking, timed([state], "model"):
+                [[completion]] = policy.sample(
+                    [list(state.messages)],
+                    max_tokens=sampling.max_tokens,
+                    temperature=sampling.temperature,
+                    seed=derive_seed(seed + state.index, state.turns),
+                )
+        except InputError as error:
+            if not OVERFLOW.search(str(error)):
+                raise
+            completion = Completion("", 0, False, error=str(error))
+        if completion.error is None:
+            return completion
+        if state.turns and OVERFLOW.search(completion.error) and not completion.unavailable:
+            state.stop = "context"  # The policy's own turns filled it, so the rollout counts.
+            return None
+        return replace(completion, error=f"The model gave no reply. {completion.error}")
+
+    return lambda states: [next_completion(state) for state in states]
+
+
+# Threads, for environments whose steps wait on something.
+
+
+def for_each(
+    environment: Environment, function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
+    """`function` of each item, side by side if the environment has a `concurrency`."""
+    if environment.concurrency is None or len(items) < 2:
+        return [function(item) for item in items]
+    calls: list[Future[Result]] = []
+    with ThreadPoolExecutor(environment.concurrency, "rlvr-lab rollout") as pool:
+        try:
+            calls.extend(pool.submit(function, item) for item in items)
+            for call in wait(calls, return_when=FIRST_EXCEPTION).done:
+                call.result()
+        finally:
+            end_calls(calls, environment.interrupt)
+    return [call.result() for call in calls]
+
+
+def end_calls(calls: Collection[Future[Any]], interrupt: Callable[[], None]) -> None:
+    """Without this, an error or Ctrl-C would wait for every other rollout's time limit."""
+    running = [call for call in calls if not call.cancel()]
+    while not all(call.done() for call in running):
+        interrupt()
+        wait(running, timeout=0.01)

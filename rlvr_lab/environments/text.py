@@ -1,0 +1,85 @@
+"""The simplest environment: the policy writes one completion for a prompt, and a verifier scores it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field
+from typing import Any
+
+from rlvr_lab.environments.base import Environment, Sampling, State, timed
+from rlvr_lab.policy import Completion
+from rlvr_lab.policy.prompts import PLACEHOLDER, Examples, as_messages
+from rlvr_lab.runs.digests import digest
+from rlvr_lab.settings import checked
+from rlvr_lab.tasks import Message, Task
+from rlvr_lab.verifiers import Score, Verifier
+from rlvr_lab.verifiers.identity import describe_verifier, grading_libraries, identify, sandboxes_of
+
+
+@dataclass(eq=False)
+class TextEnvironment(Environment):
+    """Tasks, a verifier, and the wording in which a task is put to the policy."""
+
+    tasks: Sequence[Task]
+    verifier: Verifier = field()
+    _: KW_ONLY
+    heldout: Sequence[Task] = ()
+    system: str | None = None
+    template: str | None = None
+    examples: Examples = ()
+    source: str = "in memory"
+    """Where the tasks were read from. This and `fields`, the columns that were named, are only recorded."""
+    fields: Mapping[str, str] = field(default_factory=dict)
+
+    single_turn = True
+    max_turns = 1
+
+    def __post_init__(self) -> None:
+        checked("system", self.system, str | None)
+        checked("template", self.template, str | None)
+        self.prompt(Task())  # Refuses a template or examples that cannot be used.
+
+    def prompt(self, task: Task) -> list[Message]:
+        # It is built from `task.prompt` alone, so the reference answer cannot leak into it.
+        return as_messages(task.prompt, system=self.system, template=self.template, examples=self.examples)
+
+    def step(self, state: State, completion: Completion) -> None:
+        return None
+
+    def score(self, states: Sequence[State]) -> list[Score]:
+        completions = [state.completions[0].text for state in states]
+        with timed(states, "grading"):
+            return self.verifier.batch(completions, [state.task for state in states])
+
+    def conditions(self, tasks: Sequence[Task], sampling: Sampling) -> dict[str, Any]:
+        # The seed and the number of runs are not among them: they change the noise, not what is measured.
+        described = {digest(about := sandbox.describe()): about for sandbox in sandboxes_of(self.verifier)}
+        sandboxes = list(described.values())
+        return {
+            "suite": {"tasks": len(tasks), "content": digest(sorted(digest(asdict(task)) for task in tasks))},
+            "verifier": identify(self.verifier),
+            "prompt": {
+                "system": self.system,
+                "template": PLACEHOLDER if self.template is None else self.template,
+                "examples": [list(pair) for pair in self.examples],
+                "chat_template_kwargs": dict(sampling.chat_template_kwargs or {}),
+            },
+            "sampling": {"temperature": sampling.temperature},
+            "limits": {"max_tokens": sampling.max_tokens},
+            "sandbox": sandboxes if len(sandboxes) > 1 else next(iter(sandboxes), None),
+            "libraries": grading_libraries(self.verifier),
+        }
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "tasks": self.source,
+            "fields": dict(self.fields),
+            "verifier": self.verifier.name,
+            "system": self.system,
+            "template": self.template,
+            "examples": self.examples,
+        }
+
+    def reward_identity(self) -> dict[str, Any]:
+        return {
+            "verifier": describe_verifier(self.verifier),
+            "reward": digest(identify(self.verifier, versions=False)),  # An upgrade must not stop a resume.
+        }

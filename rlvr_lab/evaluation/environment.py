@@ -1,0 +1,205 @@
+"""From a user's arguments to an `Environment`: the only place where `train` and `evaluate` ask what kind of task
+they have. `verifier`, `sandbox`, `grading` and the prompt stop here.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from rlvr_lab.agents import Agent, HarborTask, is_harbor_source, load_harbor_tasks
+from rlvr_lab.agents.agent import Oracle, agent_settings
+from rlvr_lab.agents.environment import HarborEnvironment
+from rlvr_lab.environments import Environment, TextEnvironment
+from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation import wording
+from rlvr_lab.evaluation.origin import Origin, Recipe, rebuild, runs_code
+from rlvr_lab.policy.prompts import Examples
+from rlvr_lab.sandbox import BACK_ENDS, Sandbox, open_sandbox
+from rlvr_lab.tasks import Task, load_tasks, split_tasks
+from rlvr_lab.tasks.load import is_hub_id
+from rlvr_lab.tasks.splits import heldout_pool, source_name, training_pool
+from rlvr_lab.verifiers import Verifier, as_verifier
+from rlvr_lab.verifiers.identity import sandboxes_of
+from rlvr_lab.verifiers.spec import SANDBOXED, check_sandbox
+
+TRIALS_AT_ONCE = 4
+"""In an evaluation, as in Harbor."""
+_FLAGS = {"fields": "field", "examples": "example", "network": "allow-network"}
+
+
+@contextmanager
+def make_environment(
+    tasks: Any,
+    *,
+    training: bool = False,
+    seed: int = 0,
+    limit: int | None = None,
+    holdout: float | None = None,
+    heldout: Any = None,
+    heldout_limit: int | None = None,
+    sandbox: Sandbox | str | None = None,
+    verifier: Any = None,
+    fields: Mapping[str, str] | None = None,
+    system: str | None = None,
+    template: str | None = None,
+    examples: Examples | None = None,
+    origin: Origin | None = None,
+    dry_run: bool = False,
+    agent: Agent | Literal["shell"] | None = None,
+    max_turns: int | None = None,
+    agent_seconds: float | None = None,
+    grading: str | None = None,
+    network: bool = False,
+    pass_env: Sequence[str] = (),
+    concurrency: int | None = None,
+) -> Iterator[Environment]:
+    """Leaving the block closes what was opened from a name. A verifier or sandbox of the caller's stays open.
+
+    For `training`, its `tasks` are all that may be drawn on. Its `heldout` are read from `heldout`, or else are the
+    first `heldout_limit` of a text source's test split. Otherwise its `tasks` are those to score: the test split, or
+    the `holdout` that training with this `seed` keeps out. What is not given is as it was in the model's `origin`.
+    """
+    prompt = {"system": system, "template": template, "examples": examples}
+    rules = {"grading": grading, "max_turns": max_turns, "agent_seconds": agent_seconds}
+    environment: Environment
+
+    with ExitStack() as opened:
+        if takes_an_agent(tasks, agent):
+            refuse({"verifier": verifier, "fields": fields}, "An agent task is graded by its own tests")
+            refuse(prompt, "The shell agent has its own prompt")
+            passed = sorted({pass_env} if isinstance(pass_env, str) else set(pass_env))
+            suite = _held_out(load_harbor_tasks(tasks, pass_env=passed), holdout, seed)[:limit]
+            apart = _heldout_suite(heldout, suite, passed)
+            settings: dict[str, Any] = {}
+            if not training:
+                check = "as_scored" if isinstance(agent, Oracle) else "once"
+                settings = {"concurrency": TRIALS_AT_ONCE, "check_solutions": check}
+            settings |= _given(rules | {"concurrency": concurrency})
+            settings |= {} if agent is None or isinstance(agent, str) else agent_settings(agent)
+            box = open_sandbox(sandbox)
+            environment = HarborEnvironment(
+                suite,
+                box if box is sandbox else opened.enter_context(box),
+                heldout_suite=apart,
+                network=network,
+                source=_suite_name(tasks),
+                pass_env=passed,
+                **settings,
+            )
+        else:
+            # In an evaluation, `concurrency` also bounds the requests to a server.
+            of_agents = {"network": network, "pass_env": pass_env, "concurrency": training and concurrency}
+            refuse(rules | of_agents, f"The tasks ({source_name(tasks)}) are not agent tasks")
+            recipe = origin.verifier if origin and not origin.is_agent and verifier is None else None
+            reward = _open_verifier(verifier, recipe, sandbox, opened, started=not dry_run)
+            reading: dict[str, Any] = {"fields": dict(fields or {}), "needs": reward.needs}
+            held: list[Task] = []
+            if training:
+                reading["needs"] = ("prompt", *reward.needs)
+                pool = training_pool(tasks, seed=seed, **reading)
+                held = _heldout_tasks(tasks, heldout, heldout_limit, reading)
+            else:
+                pool = [] if dry_run and is_hub_id(tasks) else _to_score(tasks, limit, holdout, seed, reading)
+                prompt = _inherited_wording(prompt, origin, tasks, reward)
+            environment = TextEnvironment(
+                pool,
+                reward,
+                heldout=held,
+                source=source_name(tasks),
+                fields=reading["fields"],
+                **_given(prompt),
+            )
+        yield environment
+
+
+def takes_an_agent(tasks: Any, agent: object) -> bool:
+    """Naming an agent shows that a source such as `org/name` is Harbor's."""
+    return agent is not None or is_harbor_source(tasks)
+
+
+def refuse(options: Mapping[str, Any], why: str) -> None:
+    """Refuse the first of these options that is set."""
+    for name, value in options.items():
+        if value is not None and value is not False and not (isinstance(value, Sized) and not len(value)):
+            raise InputError(
+                f"{why}, so --{_FLAGS.get(name, name.replace('_', '-'))} does not apply. Leave it out."
+            )
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+# Text tasks.
+
+
+def _open_verifier(
+    spec: Any, recipe: Recipe | None, sandbox: Any, opened: ExitStack, *, started: bool
+) -> Verifier:
+    if not started and (runs_code(recipe) if recipe else spec in SANDBOXED) and sandbox in (None, *BACK_ENDS):
+        sandbox = SimpleNamespace(name=sandbox, start=None)  # Stands in for one, and can run nothing.
+    named = "math" if spec is None else spec
+    verifier = rebuild(recipe, sandbox) if recipe else as_verifier(named, sandbox=sandbox)
+    if started:
+        check_sandbox(verifier)
+        if isinstance(named, str) and isinstance(sandbox, str | None):
+            for box in sandboxes_of(verifier):
+                opened.callback(box.close)
+    return verifier
+
+
+def _to_score(
+    source: Any, limit: int | None, holdout: float | None, seed: int, reading: dict[str, Any]
+) -> list[Task]:
+    if holdout is None:
+        return heldout_pool(source, limit=limit, **reading)
+    return split_tasks(training_pool(source, seed=seed, **reading), holdout, seed=seed)[1][:limit]
+
+
+def _heldout_tasks(source: Any, heldout: Any, limit: int | None, reading: dict[str, Any]) -> list[Task]:
+    if heldout is None:
+        return [] if limit is None else load_tasks(source, split="test", limit=limit, **reading)
+    return [] if isinstance(heldout, list) and not heldout else load_tasks(heldout, **reading)
+
+
+def _inherited_wording(
+    given: dict[str, Any], origin: Origin | None, source: Any, verifier: Verifier
+) -> dict[str, Any]:
+    """What is not given is as it was in training, or else as `train` would have it."""
+    if given["template"] is None and given["examples"] is None:
+        defaults = origin.prompt if origin else wording.default_wording(source, verifier)
+    else:
+        defaults = {"system": origin.prompt["system"]} if origin else {}
+    return defaults | _given(given)
+
+
+# Agent tasks.
+
+
+def _held_out(suite: list[HarborTask], holdout: float | None, seed: int) -> list[HarborTask]:
+    if holdout is None:
+        return suite
+    held = {task.id for task in split_tasks([task.as_task() for task in suite], holdout, seed=seed)[1]}
+    return [task for task in suite if task.name in held]
+
+
+def _heldout_suite(heldout: Any, suite: Sequence[HarborTask], pass_env: Sequence[str]) -> list[HarborTask]:
+    if heldout is None or (isinstance(heldout, list) and not heldout):
+        return []
+    if not is_harbor_source(heldout):
+        raise InputError(
+            "The training tasks are agent tasks, and the held-out ones are not. Name a folder of them."
+        )
+    apart, trained = load_harbor_tasks(heldout, pass_env=pass_env), {task.name: task for task in suite}
+    # The very same task on both sides is an overlap, which `train` reports.
+    if twice := sorted(t.name for t in apart if trained.get(t.name, t).as_task() != t.as_task()):
+        raise InputError(f"A training task and a held-out one are both called {twice[0]}. Rename one folder.")
+    return apart
+
+
+def _suite_name(source: Any) -> str:
+    if isinstance(source, str | Path) and (folder := Path(source).expanduser()).is_dir():
+        return folder.resolve().name
+    return source if isinstance(source, str) else "in memory"

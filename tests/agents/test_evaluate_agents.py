@@ -247,6 +247,7 @@ def test_a_dry_run_names_what_is_missing_and_starts_nothing(run, tmp_path, suite
     ],
 )
 def test_an_option_that_makes_no_sense_is_refused(run, tmp_path, options, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError) as refused:
         run("out", **options)
+    assert message in refused.value.in_shell
     assert not (tmp_path / "out").exists()

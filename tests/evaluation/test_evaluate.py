@@ -208,8 +208,9 @@ def test_a_built_in_source_gives_its_test_split_whatever_the_seed(tmp_path):
 )
 def test_bad_input_is_refused_with_nothing_written(tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError) as refusal:
         quick("out", **options)
+    assert message in refusal.value.in_shell
     assert not list(tmp_path.iterdir())
 
 

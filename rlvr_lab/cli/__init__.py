@@ -75,9 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
         return 141
     except (InputError, OSError) as error:
-        print(
-            "rlvr-lab:", *map(printable, getattr(error, "in_shell", str(error)).splitlines()), file=sys.stderr
-        )
+        message = error.in_shell if isinstance(error, InputError) else str(error)
+        print("rlvr-lab:", *map(printable, message.splitlines()), file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:
         if not (error.name and is_grading_install()):

@@ -12,11 +12,12 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 
 from rlvr_lab.course.lessons import find_lessons
 from rlvr_lab.errors import InputError
 from rlvr_lab.installation import shipped
+from rlvr_lab.settings import between, checked
 
 START = "00_start_here.md"
 _RECORD = ".rlvr-lab.json"
@@ -34,8 +35,7 @@ def open_lab(
         port: The port on 127.0.0.1. The default is 8888, or the next that is free.
         browser: Whether to open a browser. If not, the address is only printed.
     """
-    if port is not None and not 0 < port < 65536:
-        raise InputError(f"There is no port {port}. Give a number from 1 to 65535.")
+    port = checked("port", port, Annotated[int, between(1, 65535)] | None)
     root = Path(folder).expanduser().resolve()
     if root == shipped("notebooks").resolve():
         # An author, editing the originals. Their links lead up a level.

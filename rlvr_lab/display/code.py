@@ -128,9 +128,7 @@ def plot_training(rewards: Sequence[float], heldout: Mapping[str, Sequence[int]]
     """The reward at each step, beside held-out results given as (passed, scored)."""
     figure, (left, right) = plt.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     left.plot(range(1, len(rewards) + 1), rewards, marker="o", color=BLUE)
-    left.set(
-        title="Training rollouts", xlabel="step", ylabel="completions that pass every test", ylim=(0, 1.03)
-    )
+    left.set(title="Training rollouts", xlabel="step", ylabel="share that pass every test", ylim=(0, 1.03))
     left.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     left.yaxis.set_major_formatter(PercentFormatter(1))
     for place, counts in enumerate(heldout.values()):

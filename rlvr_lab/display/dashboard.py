@@ -91,9 +91,7 @@ def _rewards(axes: Axes, run: Run) -> None:
         axes.scatter(steps, rewards, sizes, color=SKY, alpha=0.7, lw=0, label="rollouts (area is count)")
     axes.plot(run.metrics["step"], run.metrics["reward"], color=BLUE, label="mean")
     if len(run.heldout):
-        _heldout(
-            axes, run.heldout["step"], run.heldout["reward"], ORANGE, "held out, 95% confidence interval"
-        )
+        _heldout(axes, run.heldout["step"], run.heldout["reward"], ORANGE, "held out, 95% CI")
     _evaluations(axes, run)
     axes.set(title="Reward", ylabel="reward")
     _legend(axes)

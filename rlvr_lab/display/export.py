@@ -10,7 +10,7 @@ import pandas as pd
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
-from rlvr_lab.tasks import spreadsheets as saved
+from rlvr_lab.tasks.spreadsheets import CREATOR, to_cell, to_csv
 from rlvr_lab.tasks.tables import plain, task_cells
 
 _CELL_CHARACTERS, _SHEET_ROWS = 32_767, 1_048_575
@@ -27,7 +27,7 @@ def save_table(
         overwrite: Whether to replace a file that is there and holds something else.
     """
     file = Path(path).expanduser()
-    write = {".xlsx": _workbook, ".csv": saved.to_csv}.get(file.suffix.lower())
+    write = {".xlsx": _workbook, ".csv": to_csv}.get(file.suffix.lower())
     if write is None:
         raise InputError(f"{path} is not the name of a table. End it with .xlsx or .csv.")
     records = (
@@ -53,7 +53,7 @@ def save_table(
 
 
 def _cell(value: Any, where: str) -> Any:
-    return None if pd.isna(value) is True else saved.to_cell(plain(value, where))
+    return None if pd.isna(value) is True else to_cell(plain(value, where))
 
 
 def _content(data: bytes) -> object:
@@ -87,7 +87,7 @@ def _workbook(cells: list[list[Any]]) -> bytes:
             f"A workbook holds {_SHEET_ROWS:,} rows, and {_CELL_CHARACTERS:,} characters in a cell. Save it as .csv."
         )
     book = Workbook(write_only=True)
-    book.properties.creator = saved.CREATOR
+    book.properties.creator = CREATOR
     sheet = book.create_sheet()
 
     def typed(value: Any) -> Any:

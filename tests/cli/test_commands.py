@@ -1,12 +1,17 @@
-"""The installed command, in a real process."""
+"""The installed command, mostly in a real process."""
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 
 import pytest
+
+import rlvr_lab
+from rlvr_lab.cli import main
+from rlvr_lab.errors import Argument, InputError
 
 COMMAND = [sys.executable, "-m", "rlvr_lab.cli"]
 
@@ -78,12 +83,24 @@ def test_what_a_function_prints_stays_out_of_the_result(cli, tmp_path):
         (("grade", "rows.jsonl", "--verifier", "code", "--sandbox", "x"), "no sandbox called"),
         (("run", "99"), "There is no lesson '99'. Choose from: 01_answer_checker"),
         (("lab", "rows.jsonl"), "Cannot copy the lessons to"),
+        (("lab", "--port", "0"), "port is 0. Give a whole number from 1 to 65,535."),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(cli, arguments, message):
     done = cli(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_an_error_names_the_argument_in_python_and_the_flag_in_a_shell(monkeypatch, capsys):
+    error = InputError("Give ", Argument("`public_key`", "--public-key"), " too.")
+
+    def refuse(*arguments, **options):
+        raise error
+
+    monkeypatch.setattr(rlvr_lab, "verify", refuse)
+    assert str(error) == str(pickle.loads(pickle.dumps(error))) == "Give `public_key` too."
+    assert (main(["verify", "run"]), capsys.readouterr().err) == (2, "rlvr-lab: Give --public-key too.\n")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,9 @@
-"""Intervals, paired verdicts and power. docs/statistics.md gives the method and its calibration.
+"""Confidence intervals, paired verdicts and power. docs/statistics.md gives the method and its calibration.
+
+scores     rewards as runs x tasks: copied runs, clusters of tasks, unscored attempts
+intervals  where noise comes from, and the intervals of a difference, a mean and a count
+power      what a design can detect, by formula and by simulation
+verdict    `compare_scores`, and its result
 
 SciPy takes most of a second to import, so each function imports it when first called.
 """

@@ -1,17 +1,16 @@
-"""Where a score's noise comes from, and how wide a band that makes.
+"""Where a score's noise comes from, and the confidence intervals of a difference, a mean and a count.
 
     reward = the model's mean + how well it does on this task + a shift of the whole run + the attempt's luck
 
-The spread between tasks holds the second and the last term. The spread between runs holds the last two.
-So the band adds the two spreads and takes luck out once, each at the t value that its own sample allows.
+The variance between tasks holds the second and the last term. The variance between runs holds the last two.
+So the noise band adds the two and takes luck out once, each at the t value that its own sample allows.
 Where tasks come in clusters, the first is measured between whole clusters.
 Any leading axes of an array are separate experiments, which is how simulations run this very code.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,19 +28,20 @@ from rlvr_lab.stats.scores import (
 
 ALPHA = 0.05
 FEWEST_TASKS = 6
-"""With fewer, a tossed coin favours the same side on every task more than 5% of the time."""
+"""With fewer, chance alone favours the same model on every task more than 5% of the time."""
 LEAST_UNSHARED = 2 / 3
-"""Sides that share random numbers share luck, which pairing cancels. Trusting that any further hides shifts."""
+"""Runs that share random numbers share luck, which pairing cancels. Trusting that any further hides shifts."""
 
 
 @dataclass(frozen=True)
-class Spread:
-    """One side's rewards, summed up. Both variances are those of the side's mean."""
+class Decomposition:
+    """One model's rewards, and where their variance comes from. Both variances are those of the mean."""
 
     task_means: Array
     run_variance: Array
     """As seen between whole runs: shift and luck."""
-    luck_variance: Array
+    attempt_variance: Array
+    """As seen between attempts at one task: luck alone."""
     runs: Array
     """How many complete, independent runs the rows are worth. Exactly 1 if the noise cannot be measured."""
     copies: Array
@@ -51,7 +51,7 @@ class Spread:
         return self.task_means.mean(-1)
 
 
-def spread(scores: Array, *, independent: bool = False) -> Spread:
+def decompose(scores: Array, *, independent: bool = False) -> Decomposition:
     """`scores` is (..., runs, tasks), and each task has been scored at least once."""
     scores, copies = (scores, np.zeros(scores.shape[:-2])) if independent else without_copies(scores)
     scored = ~np.isnan(scores)
@@ -70,7 +70,10 @@ def spread(scores: Array, *, independent: bool = False) -> Spread:
     weights = np.einsum("...rt,...t->...r", scored, 1 / attempts) / scores.shape[-1]
     measurable = 2 * (attempts > 1).sum(-1) > scores.shape[-1]
     runs = np.where(measurable, np.maximum(1 / (weights**2).sum(-1), 2), 1)
-    return Spread(means, between, luck, runs, np.asarray(copies, float))
+    return Decomposition(means, between, luck, runs, np.asarray(copies, float))
+
+
+# The terms of the noise band
 
 
 def t_squared(count: ArrayLike, alpha: float) -> Array:
@@ -81,7 +84,7 @@ def t_squared(count: ArrayLike, alpha: float) -> Array:
 
 
 def runs_term(variances: tuple[Array, Array], runs: tuple[Array, Array], alpha: float) -> Array:
-    """The squared half-width that the two sides' run means call for.
+    """The squared half-width that the two samples' run means call for.
 
     Banerjee's sum is safe whatever the true variances are. Where the two terms are alike it is eased
     towards the pooled t-test. Welch's usual formula is not safe here: at 2 runs against 10 it errs 12%.
@@ -109,19 +112,19 @@ def skew_term(
     tasks: int,
     alpha: float,
 ) -> Array:
-    """What skewed run means add to the squared half-width. `places` are the sides' means, from 0 to 1.
+    """What skewed run means add to the squared half-width. `places` are the two means, from 0 to 1.
 
     Shifted runs vary less towards either end, and have a long tail towards the middle. A few runs often miss
-    that tail, and then look both more extreme and steadier than they are. So the outer side is allowed more
+    that tail, and then look both more extreme and steadier than they are. So the outer sample is allowed more
     variance, as it would have at the other's mean. The constants are fitted, and the calibration tests them.
     """
     tiny = 1e-30
-    coins = [np.maximum(place * (1 - place), tiny) for place in places]
-    outwards = np.abs(1 - 2 * np.clip(0.5, np.minimum(*places), np.maximum(*places)))  # Of the inner side.
+    bernoullis = [np.maximum(place * (1 - place), tiny) for place in places]
+    outwards = np.abs(1 - 2 * np.clip(0.5, np.minimum(*places), np.maximum(*places)))  # Of the inner sample.
     many = max(1 - 30 / tasks, 0)  # On few tasks, luck leaves the band wide enough.
     total = np.zeros(())
-    for coin, other, variance, count in zip(coins, coins[::-1], variances, runs, strict=True):
-        growth = np.maximum(other / coin - 1, 0)
+    for bernoulli, other, variance, count in zip(bernoullis, bernoullis[::-1], variances, runs, strict=True):
+        growth = np.maximum(other / bernoulli - 1, 0)
         share = variance / np.maximum(variances[0] + variances[1], tiny)  # Tails on both sides would cancel.
         mild = many * np.minimum(2 * growth, 0.25) * np.maximum(2 * share - 1, 0)
         steep = 10 * (many * outwards * np.clip(growth - 0.2, 0, 1.3) * share) ** 2
@@ -136,12 +139,15 @@ def unseen_share(trials: ArrayLike, alpha: float) -> Array:
     return 1 - (alpha / 2) ** (1 / np.asarray(trials))
 
 
+# The difference between two models
+
+
 @dataclass(frozen=True)
 class Pairing:
-    """Two sides on the same tasks, with the repeats of a problem merged into one task."""
+    """Two models' rewards on the same tasks, with the repeats of a problem merged into one task."""
 
-    base: Spread
-    new: Spread
+    base: Decomposition
+    new: Decomposition
     clusters: Clusters
     lowest: Array
     highest: Array
@@ -172,8 +178,8 @@ class Pairing:
         base, new = self.base, self.new
         variances, counts = (base.run_variance, new.run_variance), (base.runs, new.runs)
         between = runs_term(variances, counts, self.alpha)
-        luck = base.luck_variance + new.luck_variance
-        band = half_width(self.task_variance, between, luck, self.clusters.worth, self.alpha)
+        luck = base.attempt_variance + new.attempt_variance
+        band = half_width(self.task_variance, between, luck, self.clusters.effective_count, self.alpha)
         # Rewards that never vary do not prove that they cannot: other attempts, or other tasks, might.
         runs = np.minimum(base.runs, new.runs)
         band = np.maximum(band, self.step * unseen_share(self.tasks * runs, self.alpha))
@@ -203,8 +209,8 @@ def pair(
     low, high = np.minimum(base_low, new_low), np.maximum(base_high, new_high)
     clusters = clusters or Clusters.none(base.shape[-1])
     return Pairing(
-        spread(clusters.merged(base), independent=independent),
-        spread(clusters.merged(new), independent=independent),
+        decompose(clusters.merged(base), independent=independent),
+        decompose(clusters.merged(new), independent=independent),
         clusters,
         *reward_range(low, high),
         step=np.where(high > low, high - low, 1),
@@ -212,12 +218,12 @@ def pair(
     )
 
 
-# What one evaluation says by itself: a mean with its interval, and pass@k.
+# One model by itself
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean in which each task weighs the same, with a 95% interval. All None if nothing was scored."""
+    """A mean in which each task weighs the same, with a 95% confidence interval. All None if nothing was scored."""
 
     mean: float | None
     low: float | None
@@ -229,12 +235,14 @@ class Estimate:
 
 
 def estimate(
-    scores: ArrayLike, *, clusters: Iterable[Any] | None = None, independent: bool = False
+    scores: ArrayLike, *, clusters: Iterable[Hashable] | None = None, independent: bool = False
 ) -> Estimate:
-    """The mean of runs x tasks, with an interval that counts the choice of tasks and run-to-run noise.
+    """The mean reward, with a 95% confidence interval that counts the choice of tasks and run-to-run noise.
 
-    `clusters` is as in `compare_scores`. Runs with identical rewards count once, unless you know them to be
-    `independent`.
+    Args:
+        scores: Rewards as runs x tasks. A flat list is one run, and NaN or None is unscored.
+        clusters: A label for each task. Copies of one problem, or variants of one template, share theirs.
+        independent: Count runs with identical rewards separately, because you know that they are no copies.
     """
     table = as_scores(scores)
     scored, members = ~np.isnan(table), as_members(clusters, table.shape[1])
@@ -242,20 +250,22 @@ def estimate(
         return Estimate(None, None, None, 0, None)
     table = table[scored.any(1)][:, scored.any(0)]
     groups = Clusters.of(list(compress(members, scored.sum(0))))
-    side, tasks = spread(groups.merged(table), independent=independent), groups.worth
-    mean, (lowest, highest) = float(side.mean), map(float, reward_range(*extremes(table)))
+    sample, tasks = decompose(groups.merged(table), independent=independent), groups.effective_count
+    mean, (lowest, highest) = float(sample.mean), map(float, reward_range(*extremes(table)))
 
-    between = t_squared(side.runs, ALPHA) * side.run_variance
-    task_variance = groups.variance(side.task_means)
-    half = float(half_width(task_variance, between, side.luck_variance, tasks, ALPHA)) / (highest - lowest)
+    between = t_squared(sample.runs, ALPHA) * sample.run_variance
+    task_variance = groups.variance(sample.task_means)
+    half = float(half_width(task_variance, between, sample.attempt_variance, tasks, ALPHA)) / (
+        highest - lowest
+    )
     place = min(max((mean - lowest) / (highest - lowest), 0), 1)
     low, high = _wilson(place, half) if 0 < place < 1 and half else (place, place)
     # Tasks that were not drawn might all score the least, or the most.
     unseen = float(unseen_share(tasks, ALPHA))
     low, high = min(low, place * (1 - unseen)), max(high, place + (1 - place) * unseen)
     low, high = (lowest + (highest - lowest) * edge for edge in (low, high))
-    run_sd = float(np.sqrt(side.run_variance * side.runs)) if side.runs > 1 else None
-    return Estimate(mean, min(low, mean), max(high, mean), len(table) - int(side.copies), run_sd)
+    run_sd = float(np.sqrt(sample.run_variance * sample.runs)) if sample.runs > 1 else None
+    return Estimate(mean, min(low, mean), max(high, mean), len(table) - int(sample.copies), run_sd)
 
 
 def _wilson(mean: float, half: float) -> tuple[float, float]:
@@ -268,9 +278,13 @@ def _wilson(mean: float, half: float) -> tuple[float, float]:
 
 
 def pass_at_k(passed: ArrayLike, k: int) -> float | None:
-    """The chance that at least one of `k` attempts passes, by the unbiased estimator of Chen et al. (2021).
+    """The probability that at least one of `k` attempts passes, by the unbiased estimator of Chen et al. (2021).
 
-    `passed` is runs x tasks. Tasks with fewer than `k` scored attempts are left out. None if all are.
+    Tasks with fewer than `k` scored attempts are left out, and the result is None if all are.
+
+    Args:
+        passed: Runs x tasks: 1 for a pass, 0 for anything else, and NaN or None where unscored.
+        k: The number of attempts.
     """
     from scipy.stats import hypergeom
 
@@ -283,9 +297,6 @@ def pass_at_k(passed: ArrayLike, k: int) -> float | None:
     counts = np.stack([scored.sum(0), (table == 1).sum(0)])
     (attempts, passes), tasks = np.unique(counts[:, counts[0] >= k], axis=1, return_counts=True)
     return float(np.average(1 - hypergeom.pmf(0, attempts, passes, k), weights=tasks)) if tasks.size else None
-
-
-# The interval of a plain count.
 
 
 @dataclass(frozen=True)
@@ -307,7 +318,12 @@ class Share:
 
 
 def share(count: int, total: int) -> Share:
-    """The share of independent trials that succeeded. With no trials, anything from 0 to 1 is possible."""
+    """The share of independent trials that succeeded. With no trials, anything from 0 to 1 is possible.
+
+    Args:
+        count: The trials that succeeded.
+        total: All the trials.
+    """
     from scipy.stats import binomtest
 
     if total == 0:

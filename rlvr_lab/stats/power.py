@@ -1,4 +1,8 @@
-"""What a design can find: the chance that the verdict is `better` when the gain is real."""
+"""Statistical power: the probability that the verdict is `better` when the gain is real.
+
+`power_curve` works it out from the variances that a comparison saw. `World` simulates evaluations whose truth
+is known, which is how that formula and the verdict itself are tested.
+"""
 
 import math
 from bisect import bisect_left
@@ -25,8 +29,9 @@ from rlvr_lab.stats.scores import Array, Clusters, Member
 
 POWER = 0.8
 MOST_TASKS, MOST_RUNS = 1_000_000, 1_000
+_ATTEMPTS_AT_ONCE = 60_000  # Small enough to stay in the processor's cache.
 
-# The band is itself random, so power is averaged over these evenly spread draws of its three variances.
+# The band is itself random, so power is averaged over these evenly spaced draws of its three variances.
 _DRAWS = (np.arange(256)[:, None] + 0.5) * np.array([1 / 256, (5**0.5 - 1) / 2, 2**0.5]) % 1
 
 
@@ -35,38 +40,38 @@ class Design:
     tasks: int
     """Different problems, repeated and clustered as those that were seen."""
     runs: int
-    """On each side."""
+    """Of each model."""
 
 
 def power_curve(
     seen: Pairing, *, tasks: int | None = None, runs: int | None = None
 ) -> Callable[[Array | float], Array]:
-    """From a true gain to the chance of finding it, with the noise that was `seen`, at its size or another."""
+    """From a true gain to the probability of finding it, with the noise that was `seen`, at its size or another."""
     from scipy.special import chdtri, ndtr
 
     def column(value: ArrayLike) -> Array:
         return np.asarray(value, float)[..., None]  # The last axis is for the draws.
 
     size = tasks or seen.tasks
-    clusters = size * seen.clusters.worth / seen.tasks
+    clusters = size * seen.clusters.effective_count / seen.tasks
     counts = (column(runs or seen.base.runs), column(runs or seen.new.runs))
     freedom = [np.maximum(count - 1, 1) for count in (*counts, column(clusters))]
-    wobble = [chdtri(df, draw) / df for df, draw in zip(freedom, _DRAWS.T, strict=True)]
+    variance_draws = [chdtri(df, draw) / df for df, draw in zip(freedom, _DRAWS.T, strict=True)]
     attempt, shifts, task_by_task, difficulty = _components(seen)
     start, room = seen.base.mean, np.maximum(seen.highest - seen.base.mean, np.finfo(float).eps)
 
     def power(gain: Array | float) -> Array:
         # Noise is greatest in the middle of the range, so a gain changes it.
-        before, after = _coin_variance(seen, start), _coin_variance(seen, start + gain)
+        before, after = _bernoulli_variance(seen, start), _bernoulli_variance(seen, start + gain)
         luck = [column(attempt * v) / (size * n) for v, n in zip((before, after), counts, strict=True)]
         shift = [column(s * v**2) / n for s, v, n in zip(shifts, (before, after), counts, strict=True)]
         # And it cannot be the same on every task: those already solved have nothing to gain.
         uneven = task_by_task * (before + after) / 2 + difficulty * (gain / room) ** 2
         over_tasks = column(uneven) / size + luck[0] + luck[1]
 
-        run_variances = ((luck[0] + shift[0]) * wobble[0], (luck[1] + shift[1]) * wobble[1])
+        run_variances = ((luck[0] + shift[0]) * variance_draws[0], (luck[1] + shift[1]) * variance_draws[1])
         between = runs_term(run_variances, counts, seen.alpha)
-        band = half_width(over_tasks * wobble[2], between, luck[0] + luck[1], clusters, seen.alpha)
+        band = half_width(over_tasks * variance_draws[2], between, luck[0] + luck[1], clusters, seen.alpha)
         band = np.maximum(band, column(seen.step) * unseen_share(size * np.minimum(*counts), seen.alpha))
         places = column(seen.place(start)), column(seen.place(start + gain))
         # The skew term grows with the measured gain, so it is small in the close cases. Half fits simulation.
@@ -77,39 +82,38 @@ def power_curve(
     return power
 
 
-def _coin_variance(seen: Pairing, mean: Array) -> Array:
+def _bernoulli_variance(seen: Pairing, mean: Array) -> Array:
     """The variance of a reward with this mean that is always the lowest or the highest."""
     return np.maximum((mean - seen.lowest) * (seen.highest - mean), 0)
 
 
 def _components(seen: Pairing) -> tuple[Array, tuple[Array, Array], Array, Array]:
-    """The variances of one attempt, of each side's shift, of the task-by-task difference, and of the base
+    """The variances of one attempt, of each model's shift, of the task-by-task difference, and of the base
     model's true scores on its tasks. The first three are scaled, so that they can be moved to another mean."""
     from scipy.special import chdtri
 
     base, new = seen.base, seen.new
-    coins = _coin_variance(seen, base.mean), _coin_variance(seen, new.mean)
-    both = coins[0] + coins[1]
-    luck = base.luck_variance + new.luck_variance
+    bernoullis = _bernoulli_variance(seen, base.mean), _bernoulli_variance(seen, new.mean)
+    both = bernoullis[0] + bernoullis[1]
+    luck = base.attempt_variance + new.attempt_variance
 
-    attempt = _ratio(seen.tasks * (base.luck_variance * base.runs + new.luck_variance * new.runs), both)
-    attempt *= np.clip(
-        _ratio(seen.task_variance, luck), LEAST_UNSHARED, 1
-    )  # The tasks' spread holds all luck.
+    attempt = _ratio(seen.tasks * (base.attempt_variance * base.runs + new.attempt_variance * new.runs), both)
+    # The variance between tasks holds all luck.
+    attempt *= np.clip(_ratio(seen.task_variance, luck), LEAST_UNSHARED, 1)
     attempt = np.where(both > 0, attempt, 1)  # At 0% and 100%, assume the most.
 
-    excess = [np.maximum(side.run_variance - side.luck_variance, 0) for side in (base, new)]
+    excess = [np.maximum(sample.run_variance - sample.attempt_variance, 0) for sample in (base, new)]
     total = np.maximum(base.run_variance + new.run_variance - luck, 0)
     freedom = np.maximum(base.runs + new.runs - 2, 1)
     total *= freedom / chdtri(freedom, 0.5)  # A variance from few runs is too small more often than not.
     # Few runs cannot tell whose shift it is, so they lean towards an even split.
     lean = _ratio(excess[0] - excess[1], excess[0] + excess[1]) * (1 - 1 / np.minimum(base.runs, new.runs))
-    shift = _ratio(total, coins[0] ** 2 + coins[1] ** 2)
+    shift = _ratio(total, bernoullis[0] ** 2 + bernoullis[1] ** 2)
     shifts = (shift * (1 + lean) * base.runs, shift * (1 - lean) * new.runs)
 
     task_by_task = _ratio(2 * seen.tasks * np.maximum(seen.task_variance - luck, 0), both)
     between_tasks = (seen.tasks - 1) * seen.clusters.variance(base.task_means)
-    difficulty = np.maximum(between_tasks - seen.tasks * base.luck_variance, 0)
+    difficulty = np.maximum(between_tasks - seen.tasks * base.attempt_variance, 0)
     return attempt, shifts, task_by_task, difficulty
 
 
@@ -155,15 +159,13 @@ def _least(power: Callable[[int], Array], low: int, high: int) -> int | None:
     return found if found <= high else None
 
 
-# Made-up evaluations whose truth is known, to put the verdict itself on trial.
-
-
-_ATTEMPTS_AT_ONCE = 60_000  # Small enough to stay in the processor's cache.
+# Simulation
 
 
 @dataclass(frozen=True)
 class World:
-    """How rewards come about. Each spread is a standard deviation of the log-odds of passing."""
+    """How simulated rewards come about. `difficulty`, `shift` and `task_by_task` are standard deviations of
+    the log-odds of passing."""
 
     accuracy: float
     difficulty: float = 1.5
@@ -198,15 +200,15 @@ class World:
     ) -> tuple[Array, Array]:
         """Base and new rewards, each (times, runs, tasks). Over all tasks and runs, new is `gain` better."""
         shared = self._by_task(rng, self.difficulty, times, tasks)
-        sides = []
+        samples = []
         for mean, count, shift in zip((self.accuracy, self.accuracy + gain), runs, self.shift, strict=True):
             centre = _log_odds(mean, math.hypot(self.difficulty, self.task_by_task, shift))
             of_task = centre + shared
             if self.task_by_task:
                 of_task += self._by_task(rng, self.task_by_task, times, tasks)
             odds_against = np.exp(-of_task) * np.exp(-rng.normal(0, shift, (times, count, 1)))
-            sides.append((rng.random(odds_against.shape) * (1 + odds_against) < 1).astype(float))
-        return sides[0], sides[1]
+            samples.append((rng.random(odds_against.shape) * (1 + odds_against) < 1).astype(float))
+        return samples[0], samples[1]
 
     def trials(
         self,
@@ -222,8 +224,8 @@ class World:
         rng, batch = np.random.default_rng(seed), max(_ATTEMPTS_AT_ONCE // (tasks * max(runs)), 1)
         clusters = Clusters.of(self.members(tasks))
         for start in range(0, times, batch):
-            sides = self.draw(rng, tasks=tasks, runs=runs, gain=gain, times=min(batch, times - start))
-            yield pair(*sides, clusters=clusters, comparisons=comparisons)
+            samples = self.draw(rng, tasks=tasks, runs=runs, gain=gain, times=min(batch, times - start))
+            yield pair(*samples, clusters=clusters, comparisons=comparisons)
 
 
 def t_test_claims(seen: Pairing) -> NDArray[np.bool_]:
@@ -234,11 +236,13 @@ def t_test_claims(seen: Pairing) -> NDArray[np.bool_]:
 
 
 @cache
-def _log_odds(mean: float, spread: float) -> float:
-    """The centre that log-odds with this spread need, for this mean chance of passing."""
+def _log_odds(mean: float, deviation: float) -> float:
+    """The centre that log-odds with this standard deviation need, for this mean pass rate."""
     from scipy.optimize import brentq
     from scipy.special import expit, roots_hermitenorm
 
     points, weights = roots_hermitenorm(101)
     mean = min(max(mean, 1e-9), 1 - 1e-9)
-    return brentq(lambda centre: np.average(expit(centre + spread * points), weights=weights) - mean, -99, 99)
+    return brentq(
+        lambda centre: np.average(expit(centre + deviation * points), weights=weights) - mean, -99, 99
+    )

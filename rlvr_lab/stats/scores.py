@@ -1,4 +1,8 @@
-"""Rewards as an array of runs x tasks, in which NaN is an attempt that could not be scored."""
+"""Rewards as an array of runs x tasks, in which NaN is an attempt that could not be scored.
+
+Three things keep its cells from being independent samples: runs that are copies, tasks that are related, and
+attempts that are missing for a reason.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 from rlvr_lab.errors import InputError
 
 Array = NDArray[np.float64]
+_Indices = NDArray[np.intp]
 
+MOST_BROKEN = 0.05
+"""The share of tasks that may be unscorable for both sides, and still be simply left out."""
 _TOO_RARE_FOR_CHANCE = 0.001
 _LARGEST_REWARD = 1e50  # Its fourth power is still a float.
 
@@ -67,10 +74,7 @@ def without_copies(scores: Array) -> tuple[Array, NDArray[np.int64]]:
     return np.where(repeats, np.nan, scores), repeats.any(-1).sum(-1)
 
 
-# Tasks that are not independent: repeats of one problem, and relatives such as the variants of a template.
-
-
-Numbers = NDArray[np.intp]
+# Tasks that are not independent: repeats of one problem, and relatives such as the variants of a template
 
 
 class Member(NamedTuple):
@@ -80,7 +84,7 @@ class Member(NamedTuple):
     problem: Hashable
 
 
-def as_members(clusters: Iterable[Any] | None, tasks: int) -> list[Member]:
+def as_members(clusters: Iterable[Hashable] | None, tasks: int) -> list[Member]:
     """Check the labels that a user gave. A task whose label is None or NaN stands alone."""
     if clusters is None:
         clusters = range(tasks)
@@ -102,9 +106,9 @@ def _is_blank(label: Any) -> bool:
 class Clusters:
     """Each problem weighs the same in a mean, and only whole clusters are taken as independent."""
 
-    problem_of: Numbers
+    problem_of: _Indices
     """For each task, numbered from 0."""
-    cluster_of: Numbers
+    cluster_of: _Indices
     """For each problem."""
 
     @classmethod
@@ -120,7 +124,7 @@ class Clusters:
         return int(self.cluster_of.max()) + 1
 
     @property
-    def worth(self) -> float:
+    def effective_count(self) -> float:
         """How many clusters of equal size these are worth (Kish's effective sample size)."""
         return float(len(self.cluster_of) ** 2 / (np.bincount(self.cluster_of) ** 2).sum())
 
@@ -141,26 +145,22 @@ class Clusters:
         return ((excess / (problems - np.bincount(self.cluster_of))) ** 2).sum(-1) * (count - 1) / count
 
 
-def _numbered(labels: Sequence[Hashable]) -> Numbers:
+def _numbered(labels: Sequence[Hashable]) -> _Indices:
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.intp)
 
 
-def _sums(values: Array, group_of: Numbers) -> Array:
+def _sums(values: Array, group_of: _Indices) -> Array:
     sizes = np.bincount(group_of)
     return np.add.reduceat(values[..., np.argsort(group_of, kind="stable")], sizes.cumsum() - sizes, axis=-1)
 
 
-# What the unscored attempts could be hiding. They need not have failed by chance, so the worst is assumed.
-
-
-MOST_BROKEN = 0.05
-"""The share of tasks that may be unscorable for both sides, and still be simply left out."""
+# What unscored attempts could be hiding. They need not have failed by chance, so the worst is assumed
 
 
 @dataclass(frozen=True)
 class RewardTable:
-    """One side, as three arrays of runs x tasks. A cell may stand for one attempt, for several or for none."""
+    """One model's rewards, as three arrays of runs x tasks. A cell may stand for one attempt, for several or for none."""
 
     rewards: Array
     """The mean of the cell's scored attempts. NaN if it has none."""

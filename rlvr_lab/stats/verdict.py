@@ -1,7 +1,7 @@
-"""A verdict, and how it reads."""
+"""`compare_scores`: is the new model better than the base, or is the difference noise?"""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from itertools import compress
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.printed import Printed
-from rlvr_lab.stats.intervals import FEWEST_TASKS, Pairing, Spread, pair
+from rlvr_lab.stats.intervals import FEWEST_TASKS, Decomposition, Pairing, pair
 from rlvr_lab.stats.power import MOST_RUNS, MOST_TASKS, Design, designs, detectable
 from rlvr_lab.stats.scores import (
     Array,
@@ -27,6 +27,7 @@ from rlvr_lab.stats.scores import (
 
 Verdict = Literal["better", "worse", "inconclusive", "too_few_runs", "not_comparable", "not_countable"]
 
+_CLAIMS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "inconclusive"}
 _HEADLINES = {
     "better": "The gain is larger than the noise.",
     "worse": "The loss is larger than the noise.",
@@ -40,6 +41,8 @@ _COLOURS = {"better": "#009E73", "worse": "#D55E00", "inconclusive": "#8C8C8C"}
 
 @dataclass(frozen=True)
 class SampleSummary:
+    """The rewards of the base model, or of the new one."""
+
     mean: float
     """Over the paired tasks, which each weigh the same."""
     runs: int
@@ -100,18 +103,16 @@ class Comparison(Printed):
             return f"{value:{sign}z.3g}"
         return f"{100 * value:{sign}z.{2 if 0 < abs(value) < 0.001 else 1}f}{unit}"
 
-    def _side(self, side: SampleSummary) -> str:
-        spread = "" if side.run_sd is None else f", standard deviation {self._size(side.run_sd)}"
-        runs = f"{side.runs} {side.unit}{'s' * (side.runs != 1)}"
-        return (
-            f"{self._size(side.mean, unit='%')} over {runs}{spread}; {side.scored:,} of {side.total:,} scored"
-        )
+    def _summary(self, sample: SampleSummary) -> str:
+        deviation = "" if sample.run_sd is None else f", standard deviation {self._size(sample.run_sd)}"
+        runs = f"{sample.runs} {sample.unit}{'s' * (sample.runs != 1)}"
+        return f"{self._size(sample.mean, unit='%')} over {runs}{deviation}; {sample.scored:,} of {sample.total:,} scored"
 
     def _lines(self) -> list[tuple[str, str]]:
         lines = [("Because", text) for text in self.differences.values()]
         lines += [("Under test", text) for text in self.varied.values()]
         if self.base and self.new:
-            lines += [("Base", self._side(self.base)), ("New", self._side(self.new))]
+            lines += [("Base", self._summary(self.base)), ("New", self._summary(self.new))]
         if self.delta is not None:
             delta = f"{self._size(self.delta, sign='+')} on {self.tasks:,} task{'s' * (self.tasks != 1)}"
             if self._is_clustered:
@@ -162,7 +163,7 @@ class Comparison(Printed):
 
     @property
     def _unit(self) -> str:
-        return max(side.unit for side in (self.base, self.new) if side)
+        return max(sample.unit for sample in (self.base, self.new) if sample)
 
     def __repr__(self) -> str:
         body = (
@@ -186,30 +187,28 @@ class Comparison(Printed):
         )
 
 
-# `compare_scores`: is the new model better than the base, or is the difference noise?
-
-
-_CLAIMS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "inconclusive"}
-
-
 def compare_scores(
     base: ArrayLike,
     new: ArrayLike,
     *,
-    clusters: Iterable[Any] | None = None,
+    clusters: Iterable[Hashable] | None = None,
     gain: float | None = None,
     comparisons: int = 1,
     independent: bool = False,
     allow_unscored: bool = False,
 ) -> Comparison:
-    """The verdict on two arrays of rewards, runs x tasks, with the tasks in the same order.
+    """Say whether one model's rewards are better than another's, or the difference could be noise.
 
-    NaN or None is unscored. If those attempts could change the verdict, it is `not_comparable`, unless you
-    `allow_unscored`. For a claim about a training method, give a row for each training seed.
-    `clusters` has a label for each task. Copies of one problem, or variants of one template, share theirs.
-    `gain` asks what it would take to find a true gain of that size. `comparisons` is how many you are making
-    in all: the chance that any is a false claim then stays at 5%. Runs with identical rewards count once,
-    unless you know them to be `independent`.
+    For a claim about a training method, give a row for each training seed.
+
+    Args:
+        base: The baseline's rewards, as runs x tasks. NaN or None is unscored.
+        new: The other model's, with the tasks in the same order. It may have another number of runs.
+        clusters: A label for each task. Copies of one problem, or variants of one template, share theirs.
+        gain: Also say how many tasks and runs would find a true gain of this size. 0.03 is three points.
+        comparisons: How many you are making in all. The probability that any is a false claim stays at 5%.
+        independent: Count runs with identical rewards separately, because you know that they are no copies.
+        allow_unscored: Give a verdict even if the unscored attempts could change it, and not `not_comparable`.
     """
     check_options(gain, comparisons)
     tables = as_scores(base, "base"), as_scores(new, "new")
@@ -232,17 +231,17 @@ def compare_tables(
     base: RewardTable,
     new: RewardTable,
     *,
-    clusters: Iterable[Any] | None,
+    clusters: Iterable[Hashable] | None,
     gain: float | None,
     comparisons: int,
     independent: bool,
     allow_unscored: bool,
 ) -> Comparison:
-    """`compare_scores`, for sides that can tell an unscored attempt from one that was never made."""
+    """`compare_scores`, for rewards that can tell an unscored attempt from one that was never made."""
     members = as_members(clusters, base.rewards.shape[1])
 
-    def pairing(sides: Iterable[Array], tasks: NDArray[np.bool_]) -> tuple[Pairing, list[Array]]:
-        kept = [side[~np.isnan(side[:, tasks]).all(1)][:, tasks] for side in sides]
+    def pairing(samples: Iterable[Array], tasks: NDArray[np.bool_]) -> tuple[Pairing, list[Array]]:
+        kept = [sample[~np.isnan(sample[:, tasks]).all(1)][:, tasks] for sample in samples]
         groups = Clusters.of(list(compress(members, tasks)))
         return pair(*kept, clusters=groups, comparisons=comparisons, independent=independent), kept
 
@@ -266,8 +265,8 @@ def compare_tables(
         asked,
         verdict=_CLAIMS[int(seen.claim)] if min(seen.base.runs, seen.new.runs) > 1 else "too_few_runs",
         delta=delta,
-        base=_side(seen.base, len(kept[0]), base),
-        new=_side(seen.new, len(kept[1]), new),
+        base=_summary(seen.base, len(kept[0]), base),
+        new=_summary(seen.new, len(kept[1]), new),
         tasks=seen.tasks,
         repeats=int(paired.sum()) - seen.tasks,
         clusters=seen.clusters.count,
@@ -277,7 +276,7 @@ def compare_tables(
     at_stake = tasks_at_stake(base, new)
     if unscored := int(base.unscored[:, at_stake].sum() + new.unscored[:, at_stake].sum()):
         worst, best = (
-            pairing(sides, at_stake)[0] for sides in worst_and_best(base, new, *found.reward_range)
+            pairing(samples, at_stake)[0] for samples in worst_and_best(base, new, *found.reward_range)
         )
         found = replace(found, unscored=unscored, unscored_range=(float(worst.delta), float(best.delta)))
         if found.verdict != "too_few_runs" and _could_change(seen, worst, best):
@@ -315,11 +314,11 @@ def _could_change(seen: Pairing, worst: Pairing, best: Pairing) -> bool:
     return bool(worst.claim != seen.claim or best.claim != seen.claim or reaches_a_claim)
 
 
-def _side(side: Spread, rows: int, table: RewardTable) -> SampleSummary:
-    variance = float(side.run_variance * side.runs) if side.runs > 1 else None
+def _summary(sample: Decomposition, rows: int, table: RewardTable) -> SampleSummary:
+    variance = float(sample.run_variance * sample.runs) if sample.runs > 1 else None
     return SampleSummary(
-        mean=float(side.mean),
-        runs=rows - int(side.copies),
+        mean=float(sample.mean),
+        runs=rows - int(sample.copies),
         unit="run",
         run_variance=variance,
         run_sd=None if variance is None else variance**0.5,
@@ -329,13 +328,13 @@ def _side(side: Spread, rows: int, table: RewardTable) -> SampleSummary:
 
 
 def _about_runs(seen: Pairing, kept: list[Array]) -> Iterator[str]:
-    for name, side, table in zip(("base", "new"), (seen.base, seen.new), kept, strict=True):
-        if side.copies:
+    for name, sample, table in zip(("base", "new"), (seen.base, seen.new), kept, strict=True):
+        if sample.copies:
             yield (
-                f"{side.copies:.0f} of the {len(table)} {name} runs gave the same rewards as an earlier one, as "
+                f"{sample.copies:.0f} of the {len(table)} {name} runs gave the same rewards as an earlier one, as "
                 "greedy decoding or a reused seed would. They are not counted."
             )
-        elif side.runs == 1 < len(table):
+        elif sample.runs == 1 < len(table):
             yield f"Half or more of the tasks were scored in only one {name} run, so its noise is unknown."
     if seen.tasks < FEWEST_TASKS:
         turned = " Are runs and tasks the wrong way round?" * (len(kept[0]) > 4 * FEWEST_TASKS)
@@ -346,7 +345,7 @@ def _about_runs(seen: Pairing, kept: list[Array]) -> Iterator[str]:
             "Add tasks of other clusters."
         )
     elif min(seen.base.runs, seen.new.runs) == 2:
-        yield "A spread measured from only two says little, so the band is wide. A third would about halve it."
+        yield "A variance measured from only two says little, so the band is wide. A third would about halve it."
 
 
 def _about_unpaired(base: RewardTable, new: RewardTable) -> Iterator[str]:

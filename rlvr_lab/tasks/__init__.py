@@ -1,4 +1,17 @@
-"""Tasks: where questions come from, and how they are split."""
+"""Tasks: where they come from, and how they are split. Read `task`, then `load`; the rest serve those two.
+
+task          the one shape that the rest of the library sees
+load          `load_tasks`: from a file, a hub id, a generator or objects in memory
+tables        rows and their limits, and the readers of JSON, Parquet and Python objects
+spreadsheets  the readers of CSV and Excel
+columns       which column fills which field
+damage        what a spreadsheet or a locale does to a reference answer
+choices       multiple choice
+code          published code tasks
+generators    the built-in tasks, and variants of a task
+splits        holding tasks out
+clusters      which tasks are repeats or relatives, for the statistics
+"""
 
 from rlvr_lab.tasks.code import reference_solution
 from rlvr_lab.tasks.load import load_tasks

@@ -62,6 +62,7 @@ def cell_pieces(text: str) -> list[str]:
 
 
 def read_choices(task: Task) -> dict[str, str]:
+    """Each option's text by its label, from the task's columns. Empty if it has no such column."""
     cells = {column_key(str(name)): cell for name, cell in task.meta.items()}
     for column in CHOICE_COLUMNS:
         value = cell_value(cells.get(column))

@@ -23,7 +23,7 @@ def task_clusters(tasks: Iterable[Task | Mapping[str, Any]]) -> list[Member]:
 
     Repeats have the same prompt, whatever its case and spacing, and the same reference answer and tests.
     Relatives share a prompt or a value in the `cluster` column. Without that value, prompts that differ only
-    in their numbers are relatives too, if the suite is spread over enough such templates.
+    in their numbers are relatives too, if the suite has enough such templates.
     """
     suite = [task if isinstance(task, Task) else _as_task(task) for task in tasks]
     shown = [_shown(task) for task in suite]

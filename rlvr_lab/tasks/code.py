@@ -50,7 +50,11 @@ def prompt_text(task: Task) -> str:
 
 
 def reference_solution(task: Task) -> str | None:
-    """A whole program that solves a code task, if its row has one. It is never shown to the policy."""
+    """A whole program that solves a code task, or None. It is never shown to the policy.
+
+    Args:
+        task: A code task. Its `canonical_solution`, `reference`, `solution`, `code` or `solutions` column is read.
+    """
     if isinstance(body := column(task, "canonical_solution"), str):
         return prompt_text(task) + body if body.lstrip("\r\n")[:1].isspace() else body
     found = column(task, "reference", "solution", "code") or from_cell(column(task, "solutions"))

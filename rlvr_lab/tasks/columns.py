@@ -259,7 +259,7 @@ def _is_message(value: object) -> bool:
 
 
 def completion_text(cell: Any, where: str) -> str:
-    """A completion as text. Of a conversation, that is the model's last turn: a tool's reply is no answer."""
+    """A completion as text. Of a conversation, that is the model's last turn: a tool's output is no answer."""
     if isinstance(cell, Written) and cell.text:
         return cell.text
     value = plain(cell, where)

@@ -1,8 +1,8 @@
-"""Seeded questions that no model has read before.
+"""The built-in tasks, which no model has read before, and variants of a task with other names or numbers.
 
-A question's split is a hash of its *calculation*, not of its wording or the seed. So if 7 x 8 is a test
-question, no training question asks for 7 x 8 or 8 x 7, in any story, from any seed or generator.
-The `unseen` split tells test calculations in wordings that the other splits never use.
+A task's split is a hash of its *calculation*, not of its template or the seed. So if 7 x 8 is a test question,
+no training question asks for 7 x 8 or 8 x 7, in any template, from any seed or generator.
+The `unseen` split has test calculations in templates that the other splits never use.
 """
 
 import hashlib
@@ -27,15 +27,65 @@ class TooFew(InputError):
     """A generator has fewer different questions than were asked for."""
 
 
+def _distinct(
+    name: str,
+    draw: Callable[[random.Random, int], Task | None],
+    count: int,
+    split: str,
+    difficulty: str,
+    seed: int,
+    difficulties: tuple[str, ...],
+) -> list[Task]:
+    """Call `draw` until it has given `count` different tasks."""
+    for what, value, known in (("split", split, SPLITS), ("difficulty", difficulty, difficulties)):
+        if value not in known:
+            raise InputError(f"{name} has no {what} {value!r}. Choose from: {', '.join(known)}.")
+    if not 0 <= count <= MAX_COUNT:
+        raise InputError(f"{name} makes from 0 to {MAX_COUNT:,} tasks at a time, not {count}.")
+
+    rng = random.Random(f"{name} {difficulty} {split} {seed}")
+    tasks: dict[str, Task] = {}
+    misses = 0
+    while len(tasks) < count:
+        if (misses := misses + 1) > _GIVE_UP_AFTER:
+            raise TooFew(
+                f"The {split} split of {difficulty} {name} has only about {len(tasks):,} different questions. "
+                f"Ask for fewer than that, or for a harder difficulty."
+            )
+        # Forms take turns, so that they are equally common until one runs out of questions.
+        task = draw(rng, len(tasks) + misses // _SKIP_FORM_AFTER)
+        if task and task.id not in tasks:
+            tasks[task.id] = task
+            misses = 0
+    return list(tasks.values())
+
+
+def _split_of(calculation: str) -> str:
+    """Six calculations in ten are for training, one is for development, and three are for testing."""
+    tenth = int.from_bytes(hashlib.sha256(calculation.encode()).digest()[:8]) % 10
+    return "train" if tenth < 6 else "dev" if tenth == 6 else "test"
+
+
+def _belongs(calculation: str, split: str) -> bool:
+    return _split_of(calculation) == ("test" if split == "unseen" else split)
+
+
+def _task_id(generator: str, prompt: str) -> str:
+    return f"{generator}-{hashlib.sha256(prompt.encode()).hexdigest()[:12]}"
+
+
+# Word problems and sums
+
+
 @dataclass(frozen=True)
 class _Form:
-    """A calculation over the numbers a, b, c and d, and the stories that ask for it."""
+    """A calculation over the numbers a, b, c and d, and the word problems that ask for it."""
 
     formula: str
     solve: Callable[..., float]
     commutes: slice  # The numbers that can swap places without changing the calculation.
-    stories: tuple[str, ...]
-    unseen_stories: tuple[str, ...]
+    templates: tuple[str, ...]
+    unseen_templates: tuple[str, ...]
 
 
 _ADD = _Form(
@@ -128,51 +178,38 @@ _UNSEEN_SUMS = ("Find the value of {sum}.", "Evaluate: {sum}", "{sum} = ?", "Whi
 
 
 def word_problems(count: int, *, split: str = "train", difficulty: str = "easy", seed: int = 0) -> list[Task]:
-    """`count` different word problems: one step (`easy`), two (`medium`) or three (`hard`)."""
+    """Generate arithmetic word problems.
 
-    def stories(form: _Form) -> tuple[str, ...]:
-        return form.unseen_stories if split == "unseen" else form.stories
+    Args:
+        count: How many tasks to make, up to 100,000. No two have the same prompt.
+        split: `train`, `dev`, `test`, or `unseen`: test calculations in templates that the others never use.
+        difficulty: `easy` takes one step, `medium` two and `hard` three.
+        seed: The same seed gives the same tasks. No seed moves a calculation to another split.
+    """
 
-    return _generate("word_problems", stories, count, split, difficulty, seed)
+    def templates(form: _Form) -> tuple[str, ...]:
+        return form.unseen_templates if split == "unseen" else form.templates
+
+    return _calculation_tasks("word_problems", templates, count, split, difficulty, seed)
 
 
 def arithmetic(count: int, *, split: str = "train", difficulty: str = "easy", seed: int = 0) -> list[Task]:
-    """`count` different bare sums, from the same calculations as `word_problems`."""
+    """Generate bare sums, from the same calculations as `word_problems`.
 
-    def wordings(form: _Form) -> tuple[str, ...]:
+    Args:
+        count: How many tasks to make, up to 100,000. No two have the same prompt.
+        split: `train`, `dev`, `test`, or `unseen`: test calculations in templates that the others never use.
+        difficulty: `easy` takes one step, `medium` two and `hard` three.
+        seed: The same seed gives the same tasks. No seed moves a calculation to another split.
+    """
+
+    def templates(form: _Form) -> tuple[str, ...]:
         return tuple(text.format(sum=form.formula) for text in (_UNSEEN_SUMS if split == "unseen" else _SUMS))
 
-    return _generate("arithmetic", wordings, count, split, difficulty, seed)
+    return _calculation_tasks("arithmetic", templates, count, split, difficulty, seed)
 
 
-def functions(count: int, *, split: str = "train", difficulty: str = "easy", seed: int = 0) -> list[Task]:
-    """`count` different requests for a Python function. Here the calculation is the function's own expression."""
-
-    def draw(rng: random.Random, turn: int) -> Task | None:
-        expression, task = draw_function(rng, turn, difficulty, unseen=split == "unseen")
-        return task if _belongs(expression, split) else None
-
-    return _distinct("functions", draw, count, split, difficulty, seed, tuple(_FUNCTION_KINDS))
-
-
-GENERATORS: dict[str, Callable[..., list[Task]]] = {
-    "word_problems": word_problems,
-    "arithmetic": arithmetic,
-    "functions": functions,
-}
-
-
-def _split_of(calculation: str) -> str:
-    """Six calculations in ten are for training, one is for development, and three are for testing."""
-    tenth = int.from_bytes(hashlib.sha256(calculation.encode()).digest()[:8]) % 10
-    return "train" if tenth < 6 else "dev" if tenth == 6 else "test"
-
-
-def _belongs(calculation: str, split: str) -> bool:
-    return _split_of(calculation) == ("test" if split == "unseen" else split)
-
-
-def _generate(
+def _calculation_tasks(
     name: str, templates: Callable[[_Form], Sequence[str]], count: int, split: str, difficulty: str, seed: int
 ) -> list[Task]:
     def draw(rng: random.Random, turn: int) -> Task | None:
@@ -182,9 +219,8 @@ def _generate(
         slots, calculation, answer = drawn
         template = rng.choice(templates(form))
         prompt = template.format(**slots, role=rng.choice(_ROLES), things=rng.choice(_THINGS))
-        task_id = f"{name}-{hashlib.sha256(prompt.encode()).hexdigest()[:12]}"
         meta = {"template": template, "calculation": calculation, "difficulty": difficulty}
-        return Task(task_id, prompt, answer, meta=meta)
+        return Task(_task_id(name, prompt), prompt, answer, meta=meta)
 
     return _distinct(name, draw, count, split, difficulty, seed, DIFFICULTIES)
 
@@ -195,7 +231,7 @@ def _draw_numbers(
     """The numbers by name, the calculation and its answer. None if this draw will not do."""
     numbers = [rng.randint(2, top) for top in largest]
     answer = form.solve(*numbers)
-    if answer < 1 or answer != math.floor(answer) or answer in numbers:  # Copying a number must not pay.
+    if answer < 1 or answer != math.floor(answer) or answer in numbers:  # Copying a number must not score.
         return None
     ordered = numbers.copy()
     ordered[form.commutes] = sorted(numbers[form.commutes])
@@ -205,42 +241,9 @@ def _draw_numbers(
     return dict(zip("abcd", numbers, strict=False)), calculation, str(int(answer))
 
 
-def _distinct(
-    name: str,
-    draw: Callable[[random.Random, int], Task | None],
-    count: int,
-    split: str,
-    difficulty: str,
-    seed: int,
-    difficulties: tuple[str, ...],
-) -> list[Task]:
-    for what, value, known in (("split", split, SPLITS), ("difficulty", difficulty, difficulties)):
-        if value not in known:
-            raise InputError(f"{name} has no {what} {value!r}. Choose from: {', '.join(known)}.")
-    if not 0 <= count <= MAX_COUNT:
-        raise InputError(f"{name} makes from 0 to {MAX_COUNT:,} tasks at a time, not {count}.")
+# Code tasks: one small Python function each, with hidden tests and a reference solution
 
-    rng = random.Random(f"{name} {difficulty} {split} {seed}")
-    tasks: dict[str, Task] = {}
-    misses = 0
-    while len(tasks) < count:
-        if (misses := misses + 1) > _GIVE_UP_AFTER:
-            raise TooFew(
-                f"The {split} split of {difficulty} {name} has only about {len(tasks):,} different questions. "
-                f"Ask for fewer than that, or for a harder difficulty."
-            )
-        # Forms take turns, so that they are equally common until one runs out of questions.
-        task = draw(rng, len(tasks) + misses // _SKIP_FORM_AFTER)
-        if task and task.id not in tasks:
-            tasks[task.id] = task
-            misses = 0
-    return list(tasks.values())
-
-
-# The built-in code tasks: one small Python function each, with hidden tests and a reference solution.
-
-
-# Each is a name, its parameter, what it returns in words, and the same in Python. `n` and `m` are drawn.
+# A function's name, its parameter, what it returns in words, and the same in Python. `n` and `m` are drawn.
 _FUNCTION_KINDS = {
     "easy": (
         ("add", "x", "x plus {n}", "x + {n}"),
@@ -273,33 +276,42 @@ _FUNCTION_KINDS = {
         ),
     ),
 }
-_WORDINGS = (
+_FUNCTION_TEMPLATES = (
     "Write a Python function `{header}` that returns {result}.",
     "In Python, write `{header}`. It returns {result}.",
     "Complete the Python function `{header}` so that it returns {result}.",
 )
-_UNSEEN_WORDINGS = (
+_UNSEEN_FUNCTION_TEMPLATES = (
     "I need {result}. Give me Python that starts `{header}`.",
     "Implement `{header}`: {result}.",
 )
 
 
-def draw_function(rng: random.Random, turn: int, difficulty: str, *, unseen: bool) -> tuple[str, Task]:
+def functions(count: int, *, split: str = "train", difficulty: str = "easy", seed: int = 0) -> list[Task]:
+    """`count` different requests for a Python function. Here the calculation is the function's own expression."""
+
+    def draw(rng: random.Random, turn: int) -> Task | None:
+        expression, task = _draw_function(rng, turn, difficulty, unseen=split == "unseen")
+        return task if _belongs(expression, split) else None
+
+    return _distinct("functions", draw, count, split, difficulty, seed, tuple(_FUNCTION_KINDS))
+
+
+def _draw_function(rng: random.Random, turn: int, difficulty: str, *, unseen: bool) -> tuple[str, Task]:
     """A task of the kind whose turn it is, and the expression that solves it."""
     name, parameter, words, expression = _FUNCTION_KINDS[difficulty][turn % len(_FUNCTION_KINDS[difficulty])]
     n = rng.randint(4, 99)
     m = rng.randint(2, n - 2)
     expression, header = expression.format(n=n, m=m), f"def {name}({parameter}):"
-    wording = rng.choice(_UNSEEN_WORDINGS if unseen else _WORDINGS)
-    prompt = wording.format(header=header, result=words.format(n=n, m=m))
-    solve: Callable[[Any], Any] = eval(f"lambda {parameter}: {expression}")  # Our own text, from KINDS.
-    tests = [f"assert {name}({given!r}) == {solve(given)!r}" for given in _inputs(name, parameter, n, m)]
+    template = rng.choice(_UNSEEN_FUNCTION_TEMPLATES if unseen else _FUNCTION_TEMPLATES)
+    prompt = template.format(header=header, result=words.format(n=n, m=m))
+    solve: Callable[[Any], Any] = eval(f"lambda {parameter}: {expression}")  # Our own text.
+    tests = [f"assert {name}({given!r}) == {solve(given)!r}" for given in _test_inputs(name, parameter, n, m)]
     meta = {"reference": f"{header}\n    return {expression}\n", "kind": name, "difficulty": difficulty}
-    task_id = f"functions-{hashlib.sha256(prompt.encode()).hexdigest()[:12]}"
-    return expression, Task(task_id, prompt, tests=tests, meta=meta)
+    return expression, Task(_task_id("functions", prompt), prompt, tests=tests, meta=meta)
 
 
-def _inputs(name: str, parameter: str, n: int, m: int) -> list[Any]:
+def _test_inputs(name: str, parameter: str, n: int, m: int) -> list[Any]:
     """They sit on and beside the task's own numbers, where a nearly right function goes wrong."""
     if name == "round_up":
         return [n - m, n - m + 1, 3 * n, 2 * n + 3, 0, -m - 1]
@@ -315,8 +327,14 @@ def _inputs(name: str, parameter: str, n: int, m: int) -> list[Any]:
     ]
 
 
-# The same task with other names or other numbers. Each function returns None for a task that it cannot change.
+GENERATORS: dict[str, Callable[..., list[Task]]] = {
+    "word_problems": word_problems,
+    "arithmetic": arithmetic,
+    "functions": functions,
+}
 
+
+# Variants of a task. Each public function returns None for a task that it cannot change
 
 # None is also a common word, a month or a well-known place, as Mark, May and Georgia are.
 _SHE = re.findall(
@@ -334,10 +352,10 @@ _HE = re.findall(
     Josh Juan Ken Kevin Kofi Larry Leo Liam Lucas Luke Matt Michael Mike Noah Oliver Omar Paul Peter Ravi Richard
     Robert Ryan Scott Steve Ted Thomas Tim Toby Tom Tony William""",
 )
-_ALONE = re.compile(r"(?<![\w\\])[A-Z][a-z]+(?: [A-Z]\w*)*")
+_CAPITALISED = re.compile(r"(?<![\w\\])[A-Z][a-z]+(?: [A-Z]\w*)*")
 """A run of capitalised words, so that George Washington is not taken for a George."""
 _OPENERS = re.compile(r"(?:If|When|Then|After|Before|While|Since|And|But|So|Now|Does|Did|Is|Can|Will|Today) ")
-_DOES = (
+_PERSONS_VERB = (
     r" (?:has|had|buys|bought|sells|sold|earns|earned|gives|gave|spends|spent|needs|wants|pays|eats|ate)\b"
 )
 _NOT_NAMES = {"He", "She", "It", "Who", "What", "Which", "One", "Each", "This", "That", "There", "Everyone"}
@@ -356,7 +374,7 @@ def with_new_numbers(task: Task, rng: random.Random) -> Task | None:
             return None
         for _ in range(_GIVE_UP_AFTER):
             drawn = _draw_numbers(rng, form, largest, "test")
-            if drawn and drawn[2] != task.answer:  # The old answer must not pay.
+            if drawn and drawn[2] != task.answer:  # The old answer must not score.
                 prompt = task.meta["template"].format(**slots | drawn[0])
                 return replace(
                     task, prompt=prompt, answer=drawn[2], meta=task.meta | {"calculation": drawn[1]}
@@ -365,7 +383,7 @@ def with_new_numbers(task: Task, rng: random.Random) -> Task | None:
 
 
 def with_new_names(task: Task, rng: random.Random) -> Task | None:
-    """People's first names, and in a built-in story the trade and the things."""
+    """People's first names, and in a built-in word problem the trade and the things."""
     text = _text(task)
     if slots := _slots(task):
         pools = {slots[name]: pool for name, pool in (("role", _ROLES), ("things", _THINGS)) if name in slots}
@@ -381,7 +399,7 @@ def with_new_names(task: Task, rng: random.Random) -> Task | None:
 
 
 def renamed(task: Task, names: Mapping[str, str]) -> Task | None:
-    """Whole words are swapped in the prompt, the key and other columns. A name that a test or a rule uses stays."""
+    """Whole words are swapped in the prompt, the answer and `meta`. A name that a test or a rule uses stays."""
     rules = repr([task.tests, task.schema, task.constraints]).casefold()
     new = {old: name for old, name in names.items() if old.casefold() not in rules}
     if not new:
@@ -391,18 +409,21 @@ def renamed(task: Task, names: Mapping[str, str]) -> Task | None:
     if prompt == task.prompt:
         return None
 
-    def in_key(text: str) -> str:  # A key is often in lower case.
+    def in_reference(text: str) -> str:  # A reference answer is often in lower case.
         spelt = {case(old): case(name) for case in (str.lower, str.upper, str) for old, name in new.items()}
         return re.sub(words, lambda found: spelt.get(found[0], found[0]), text, flags=re.IGNORECASE)
 
     return replace(
-        task, prompt=prompt, answer=_each_text(task.answer, in_key), meta=_each_text(task.meta, in_key)
+        task,
+        prompt=prompt,
+        answer=_each_text(task.answer, in_reference),
+        meta=_each_text(task.meta, in_reference),
     )
 
 
 def _people(text: str) -> dict[str, Any]:
     """Each name, and those that could stand in for it with the pronouns unchanged."""
-    runs = [_OPENERS.sub("", run, count=1) for run in _ALONE.findall(text)]
+    runs = [_OPENERS.sub("", run, count=1) for run in _CAPITALISED.findall(text)]
     in_longer = {word for run in runs if " " in run for word in run.split()}
     she, he = (
         bool(re.search(rf"\b(?:{words})\b", text, re.IGNORECASE)) for words in ("she|her", "he|his|him")
@@ -411,7 +432,11 @@ def _people(text: str) -> dict[str, Any]:
     for name in (run for run in runs if " " not in run and run not in in_longer | _NOT_NAMES):
         if name in _SHE or name in _HE:
             found[name] = _SHE if name in _SHE else _HE
-        elif she != he and re.search(name + _DOES, text) and not re.search(rf"\b{name.lower()}\b", text):
+        elif (
+            she != he
+            and re.search(name + _PERSONS_VERB, text)
+            and not re.search(rf"\b{name.lower()}\b", text)
+        ):
             found[name] = _SHE if she else _HE  # Not on the lists, but it acts as a person does.
     return found
 

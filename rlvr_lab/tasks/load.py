@@ -1,8 +1,11 @@
-"""One way in for every source of tasks."""
+"""`load_tasks`: from whatever the user names to rows, and from rows to Tasks.
+
+A source is a file, objects in memory, a hub id, a built-in generator, or one of reasoning-gym's.
+Agent tasks are only recognised here. `rlvr_lab.agents` reads them.
+"""
 
 import ast
 import difflib
-import gzip
 import io
 import itertools
 import json
@@ -11,24 +14,35 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks import tables as rows
 from rlvr_lab.tasks.columns import known_names, lacking, match_columns
 from rlvr_lab.tasks.generators import GENERATORS, TooFew
 from rlvr_lab.tasks.spreadsheets import is_saved_csv, read_delimited, read_saved_csv, read_workbook
-from rlvr_lab.tasks.tables import Table, check_size, read_json, read_objects, read_parquet
+from rlvr_lab.tasks.tables import Table, check_size, read_bytes, read_json, read_objects, read_parquet
 from rlvr_lab.tasks.task import Task
 
 BUILT_IN_COUNT = 200
+BUILT_IN = "terminal"
+"""The name of the agent tasks that come with the library."""
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
+USUAL_CONFIGS = {"openai/gsm8k": "main"}
+
 _TOTALS = ("total", "totals", "grand total")
+_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
+_IN_REGISTRY = re.compile(r"(?:(\w[\w.-]{0,99})/)?\w[\w.-]{0,99}@\w[\w.:+-]{0,99}", re.ASCII)
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|xlsx(:.*)?|parquet|gz)", re.IGNORECASE)
+
+_GYM_SPLITS = {"train": range(8), "dev": (8,), "test": (9,)}
+_GYM_SEEDS_APART = 10**7  # Item i is drawn with seed + i, so neighbouring seeds would share tasks.
+_GYM_BATCH = 100  # Some generators make all their items first.
+_GYM_PATIENCE = 500
 
 
 def load_tasks(
-    source: str | os.PathLike[str] | Iterable[Any],
+    source: str | os.PathLike[str] | Iterable[object],
     *,
     fields: Mapping[str, str] | None = None,
     split: str | None = None,
@@ -36,12 +50,16 @@ def load_tasks(
     seed: int = 0,
     needs: Sequence[str] = (),
 ) -> list[Task]:
-    """Read tasks from a file, a built-in name, `gym:NAME`, a hub id, or Tasks, dicts, a DataFrame or a Dataset.
+    """Read tasks from any source. A row that cannot be a task raises InputError with its place; none is dropped.
 
-    `fields` names the column that fills a field: `{"answer": "solution"}`.
-    `split` chooses within a built-in or hub source, and `seed` draws a built-in one.
-    `limit` keeps the first so many. `needs` lists what the verifier requires: pass its `needs`.
-    A row that cannot be a task raises InputError with its place; none is ever dropped.
+    Args:
+        source: A JSON, JSON Lines, CSV, TSV, Excel or Parquet file; a built-in name such as `word_problems`;
+            `gym:NAME`; a hub id as `owner/name[:config[:split]]`; or Tasks, dicts, a DataFrame or a Dataset.
+        fields: The column that fills a field, where its name does not say so: `{"answer": "solution"}`.
+        split: Which split of a generated or hub source. By default `train`, or the only one.
+        limit: Keep the first so many. A generated source makes that many, or 200.
+        seed: Seeds a generated source.
+        needs: The fields and columns that every task must have. Pass the verifier's `needs`.
     """
     if limit is not None and limit < 1:
         raise InputError(f"The limit is {limit}. Ask for at least 1 task.")
@@ -49,7 +67,7 @@ def load_tasks(
     if is_generated(source):
         table = _generate(str(source), split, limit, seed)
     elif is_hub_id(source):
-        table = read_hub(str(source), split, limit)
+        table = _read_hub(str(source), split, limit)
     elif (
         isinstance(source, str) and source.replace(":", "_").isidentifier() and not holds_harbor_tasks(source)
     ):
@@ -68,9 +86,9 @@ def load_tasks(
         task = columns.task(row, number)
         if field := lacking(task, needs):
             raise InputError(f"{row.where} has no {field}. Fill it in, or remove the row.")
-        if columns.chosen["prompt"] == "messages" and not fields and _ends_with_reply(task):
+        if columns.chosen["prompt"] == "messages" and not fields and _ends_with_completion(task):
             raise InputError(
-                f"{row.where}: the messages end with a reply, which would give the answer away. "
+                f"{row.where}: the messages end with a completion, which would give the answer away. "
                 "Remove it, or name the column `prompt` if the model is to continue it."
             )
         is_last = row is table.rows[-1] and table.is_sheet
@@ -82,13 +100,24 @@ def load_tasks(
             raise InputError(
                 f"{row.where} repeats the id {task.id!r} of {first_seen[task.id]}. Make ids unique."
             )
-        first_seen[task.id] = row.where.rpartition(", ")[2]
+        first_seen[task.id] = row.where.removeprefix(f"{table.name}, ")
         tasks.append(task)
     return tasks
 
 
+def _ends_with_completion(task: Task) -> bool:
+    return isinstance(task.prompt, list) and task.prompt[-1]["role"] == "assistant"
+
+
+# Which kind of source a name is
+
+
 def is_built_in(source: object) -> bool:
     return isinstance(source, str) and source.partition(":")[0] in GENERATORS
+
+
+def is_gym_source(source: object) -> bool:
+    return isinstance(source, str) and source.startswith("gym:")
 
 
 def is_generated(source: object) -> bool:
@@ -96,25 +125,30 @@ def is_generated(source: object) -> bool:
     return is_built_in(source) or is_gym_source(source)
 
 
-def _ends_with_reply(task: Task) -> bool:
-    return isinstance(task.prompt, list) and task.prompt[-1]["role"] == "assistant"
+def is_hub_id(source: object) -> bool:
+    """`owner/name`, unless it could be a mistyped path: a private file's name must not leave the machine."""
+    parts = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    return bool(parts and not Path(parts[1]).exists() and not re.search(r"\.[A-Za-z]\w*$", parts[2]))
 
 
-def _generate(source: str, split: str | None, limit: int | None, seed: int) -> Table:
-    name, _, difficulty = source.partition(":")
-    check_size(source, rows=limit or 0)
-    level = {"difficulty": difficulty} if difficulty else {}
-    make = partial(gym_tasks, source) if is_gym_source(source) else partial(GENERATORS[name], **level)
-    tasks = make(limit or BUILT_IN_COUNT, split=split or "train", seed=seed)
-    return Table(source, read_objects(tasks, source).rows)
+def is_registry_name(source: object) -> bool:
+    """Harbor's `name@version` or `org/name@ref`, unless it could be a path, which must not leave the machine."""
+    parts = _IN_REGISTRY.fullmatch(source) if isinstance(source, str) else None
+    return bool(parts and not _FILE_NAME.fullmatch(parts[0]) and not os.path.lexists(parts[1] or parts[0]))
 
 
-# From whatever the user names (a file, a hub id, objects in memory) to rows.
+def holds_harbor_tasks(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    if is_registry_name(source):
+        return True
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on Excel's "~$name".
+    marks = ("task.toml", "instruction.md", "*/task.toml", "*/instruction.md")
+    is_folder = bool(os.fspath(source)) and os.path.isdir(folder)  # noqa: PTH112 - Path.is_dir can raise.
+    return source == BUILT_IN or (is_folder and any(any(folder.glob(mark)) for mark in marks))
 
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
-USUAL_CONFIGS = {"openai/gsm8k": "main"}
-_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
+# From a source to rows
 
 
 def read_source(source: Any, known: Collection[str]) -> Table:
@@ -124,7 +158,7 @@ def read_source(source: Any, known: Collection[str]) -> Table:
     name, sheet = os.fspath(source), None
     if holds_harbor_tasks(source):
         raise InputError(
-            f"{name} holds agent tasks, which are graded on a machine's files and not on a completion. "
+            f"{name} holds agent tasks, which are graded on a sandbox's files and not on a completion. "
             "Run them with `rlvr-lab eval`, or read them with load_harbor_tasks."
         )
     if book := re.fullmatch(r"(.+\.xlsx):(.+)", name, re.IGNORECASE):
@@ -137,7 +171,7 @@ def read_source(source: Any, known: Collection[str]) -> Table:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in SUFFIXES:
         raise InputError(f"{name} is not a kind of file that can be read. Save it as {', '.join(SUFFIXES)}.")
-    data = _read_bytes(name, path)
+    data = read_bytes(name, path)
     if suffix == ".xlsx":
         return read_workbook(name, data, known, sheet)
     if suffix == ".parquet":
@@ -164,27 +198,7 @@ def _nearest(path: Path) -> str:
     return f"Did you mean {path.parent / close[0]}?" if close else "Check the path."
 
 
-def _read_bytes(name: str, path: Path) -> bytes:
-    try:
-        check_size(name, size=path.stat().st_size)
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            if isinstance(file, gzip.GzipFile):  # Seeking unpacks it and keeps nothing.
-                check_size(name, size=file.seek(rows.MAX_BYTES + 1))
-                file.rewind()
-            data = file.read(-1 if path.is_file() else rows.MAX_BYTES + 1)  # A pipe has no size.
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {name} ({error}). Check that it is whole and yours to read.") from None
-    check_size(name, size=len(data))
-    return data
-
-
-def is_hub_id(source: object) -> bool:
-    """`owner/name`, unless it could be a mistyped path: a private file's name must not leave the machine."""
-    parts = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    return bool(parts and not Path(parts[1]).exists() and not re.search(r"\.[A-Za-z]\w*$", parts[2]))
-
-
-def read_hub(source: str, split: str | None, limit: int | None) -> Table:
+def _read_hub(source: str, split: str | None, limit: int | None) -> Table:
     """Read `owner/name[:config[:split]]`. With no split named, that is `train` or the only one."""
     import datasets
 
@@ -202,48 +216,23 @@ def read_hub(source: str, split: str | None, limit: int | None) -> Table:
     split = split or named_split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
         raise InputError(f"{name} has no split {split!r}. Name one of: {', '.join(splits)}.")
-    return Table(source, read_objects(islice(splits[split], limit), source).rows)
+    return Table(source, read_objects(itertools.islice(splits[split], limit), source).rows)
 
 
-# Telling agent tasks, which `rlvr_lab.agents` reads, from every other source.
+def _generate(source: str, split: str | None, limit: int | None, seed: int) -> Table:
+    name, _, difficulty = source.partition(":")
+    check_size(source, rows=limit or 0)
+    level = {"difficulty": difficulty} if difficulty else {}
+    make = partial(_gym_tasks, source) if is_gym_source(source) else partial(GENERATORS[name], **level)
+    tasks = make(limit or BUILT_IN_COUNT, split=split or "train", seed=seed)
+    return Table(source, read_objects(tasks, source).rows)
 
 
-BUILT_IN = "terminal"
-_IN_REGISTRY = re.compile(r"(?:(\w[\w.-]{0,99})/)?\w[\w.-]{0,99}@\w[\w.:+-]{0,99}", re.ASCII)
-_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|xlsx(:.*)?|parquet|gz)", re.IGNORECASE)
-
-
-def is_registry_name(source: object) -> bool:
-    """Harbor's `name@version` or `org/name@ref`, unless it could be a path, which must not leave the machine."""
-    parts = _IN_REGISTRY.fullmatch(source) if isinstance(source, str) else None
-    return bool(parts and not _FILE.fullmatch(parts[0]) and not os.path.lexists(parts[1] or parts[0]))
-
-
-def holds_harbor_tasks(source: object) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return False
-    if is_registry_name(source):
-        return True
-    folder = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on Excel's "~$name".
-    marks = ("task.toml", "instruction.md", "*/task.toml", "*/instruction.md")
-    is_folder = bool(os.fspath(source)) and os.path.isdir(folder)  # noqa: PTH112 - Path.is_dir can raise.
-    return source == BUILT_IN or (is_folder and any(any(folder.glob(mark)) for mark in marks))
-
-
-# reasoning-gym's generators as sources of tasks: `gym:NAME`, or `gym:NAME:option=value,option=value`.
-
-
-_GYM_SPLITS = {"train": range(8), "dev": (8,), "test": (9,)}
-_SEEDS_APART = 10**7  # Its item i is drawn with seed + i, so neighbouring seeds would give the same tasks.
-_AT_ONCE = 100  # Some generators make all their items first.
-_PATIENCE = 500
-
-
-def is_gym_source(source: object) -> bool:
-    return isinstance(source, str) and source.startswith("gym:")
+# reasoning-gym's generators: `gym:NAME`, or `gym:NAME:option=value,option=value`
 
 
 def gym_package() -> Any:
+    """reasoning-gym, which is an optional extra."""
     try:
         import reasoning_gym
     except ImportError:
@@ -251,18 +240,18 @@ def gym_package() -> Any:
     return reasoning_gym
 
 
-def gym_tasks(source: str, count: int, *, split: str, seed: int) -> list[Task]:
+def _gym_tasks(source: str, count: int, *, split: str, seed: int) -> list[Task]:
     """A hash of the question picks its split, so no seed puts a test question into training."""
     if split not in _GYM_SPLITS:
         raise InputError(f"{source} has no split {split!r}. Name one of: {', '.join(_GYM_SPLITS)}.")
     name, _, written = source.removeprefix("gym:").partition(":")
-    options = _options(source, written)
-    starts = itertools.count(seed * _SEEDS_APART, _AT_ONCE)
-    items = (item for start in starts for item in _create(name, options, start))
+    options = _gym_options(source, written)
+    starts = itertools.count(seed * _GYM_SEEDS_APART, _GYM_BATCH)
+    items = (item for start in starts for item in _gym_dataset(name, options, start))
     tasks: dict[str, Task] = {}
     index = last_new = 0
     while len(tasks) < count:
-        if index - last_new > _PATIENCE:
+        if index - last_new > _GYM_PATIENCE:
             raise TooFew(
                 f"{source} gave only {len(tasks):,} different {split} questions, and {count:,} were asked for. "
                 "Lower the limit, or widen its options."
@@ -287,7 +276,7 @@ def _tagged(value: Any) -> Any:
     return value
 
 
-def _options(source: str, written: str) -> dict[str, Any]:
+def _gym_options(source: str, written: str) -> dict[str, Any]:
     try:
         call: Any = ast.parse(f"dict({written})", mode="eval").body
         options = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
@@ -300,7 +289,7 @@ def _options(source: str, written: str) -> dict[str, Any]:
     )
 
 
-def _create(name: str, options: dict[str, Any], seed: int) -> Any:
+def _gym_dataset(name: str, options: dict[str, Any], seed: int) -> Any:
     known = gym_package().factory.DATASETS
     if name not in known:
         close = difflib.get_close_matches(name, known) or sorted(known)
@@ -309,6 +298,6 @@ def _create(name: str, options: dict[str, Any], seed: int) -> Any:
     for option in options.keys() - choices:
         raise InputError(f"gym:{name} has no option {option!r}. Choose from: {', '.join(choices) or 'none'}.")
     try:
-        return gym_package().create_dataset(name, size=_AT_ONCE, seed=seed, **options)
+        return gym_package().create_dataset(name, size=_GYM_BATCH, seed=seed, **options)
     except (AssertionError, TypeError, ValueError) as error:
         raise InputError(f"gym:{name} refuses its options: {error}. Change them.") from None

@@ -10,6 +10,8 @@ from rlvr_lab.tasks.generators import TooFew
 from rlvr_lab.tasks.load import is_generated, is_hub_id, load_tasks
 from rlvr_lab.tasks.task import Task
 
+GENERATED_TASKS = 2_000
+
 
 def question(task: Task) -> str:
     """What makes two prompts the same: their words, whatever the case, spacing or system message."""
@@ -19,9 +21,14 @@ def question(task: Task) -> str:
 
 
 def split_tasks(tasks: Sequence[Task], holdout: float, *, seed: int = 0) -> tuple[list[Task], list[Task]]:
-    """Split into (train, held out), in the given order. `holdout` is the share of distinct prompts held out.
+    """Split tasks into (train, held out), each in the given order.
 
-    Every copy of a prompt lands on one side, and neither side is empty.
+    Every copy of a prompt lands in the same part, and neither part is empty.
+
+    Args:
+        tasks: The tasks to split. Their order does not change which are held out.
+        holdout: The share of distinct prompts to hold out, between 0 and 1.
+        seed: Chooses the held-out prompts.
     """
     if not 0 < holdout < 1:
         raise InputError(f"The holdout is {holdout}. Give a fraction between 0 and 1, such as 0.2.")
@@ -38,15 +45,19 @@ def split_tasks(tasks: Sequence[Task], holdout: float, *, seed: int = 0) -> tupl
 
 
 def overlap(a: Sequence[Task], b: Sequence[Task]) -> list[Task]:
-    """The tasks of `b` whose prompt is also in `a`. Paraphrases are not found."""
+    """The tasks of `b` whose prompt is also in `a`, whatever its case, spacing or system message.
+
+    Paraphrases are not found.
+
+    Args:
+        a: The tasks to look in, such as those that were trained on.
+        b: The tasks to look for, such as a test set.
+    """
     seen = {question(task) for task in a}
     return [task for task in b if question(task) in seen]
 
 
-# Which tasks of a source are trained on, and which held out. Training and evaluation must agree on both.
-
-
-GENERATED_TASKS = 2_000
+# Which tasks of a source are trained on, and which held out. Training and evaluation must agree on both
 
 
 def training_pool(

@@ -1,14 +1,19 @@
-"""Rows as every reader hands them over, and the limits that all readers share."""
+"""Rows as every reader returns them, the limits that all readers share, and the sources whose rows name their own
+columns: JSON, JSON Lines, Parquet and Python objects.
+"""
 
+import gzip
 import io
 import json
 import math
 import re
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
@@ -20,6 +25,9 @@ MAX_DEPTH = 50
 VALUE_BYTES = 8
 """What a cell or an item of a list counts for at the least, however well its file packs it."""
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it."
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+_STRING_OR_REST = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([^"]++)', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -56,23 +64,6 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
 
 
-def check_size(name: str, *, size: int = 0, rows: int = 0) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{name} holds more than the limit of {MAX_BYTES // 2**20} MB. Split it into parts.")
-    if rows > MAX_ROWS:
-        raise InputError(f"{name} holds more than the limit of {MAX_ROWS:,} rows. Split it into parts.")
-
-
-def fits(*, size: int = 0, rows: int = 0) -> bool:
-    """For a quick upper bound, which spares most sources an exact count."""
-    return size <= MAX_BYTES and rows <= MAX_ROWS
-
-
-def check_count(name: str, items: Iterable[object]) -> None:
-    """Count rows without keeping any."""
-    check_size(name, rows=sum(1 for _ in islice(items, MAX_ROWS + 1)))
-
-
 def plain(value: Any, where: str, depth: int = 0) -> Any:
     """A cell as ordinary Python: no wrappers, no arrays, and None for NaN."""
     if value is None or type(value) in (str, int, bool):
@@ -99,11 +90,48 @@ def digits(number: float | Decimal) -> str:
     return f"{Decimal(str(number)).normalize():f}"
 
 
-# Sources whose rows name their own columns: JSON, JSON Lines, Parquet and Python objects.
+def task_cells(task: Task) -> dict[str, Any]:
+    """A task as the cells of a row."""
+    own = {key: cell for key, cell in vars(task).items() if key != "meta" and cell is not None}
+    return {**task.meta, **own}
 
 
-_SPACE = re.compile(r"[\s\ufeff]*")
-_STRING_OR_REST = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([^"]++)', re.DOTALL)
+# Limits
+
+
+def check_size(name: str, *, size: int = 0, rows: int = 0) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{name} holds more than the limit of {MAX_BYTES // 2**20} MB. Split it into parts.")
+    if rows > MAX_ROWS:
+        raise InputError(f"{name} holds more than the limit of {MAX_ROWS:,} rows. Split it into parts.")
+
+
+def fits(*, size: int = 0, rows: int = 0) -> bool:
+    """For a quick upper bound, which spares most sources an exact count."""
+    return size <= MAX_BYTES and rows <= MAX_ROWS
+
+
+def check_count(name: str, items: Iterable[object]) -> None:
+    """Count rows without keeping any."""
+    check_size(name, rows=sum(1 for _ in islice(items, MAX_ROWS + 1)))
+
+
+def read_bytes(name: str, path: Path) -> bytes:
+    """A file's content, unpacked if it is gzipped."""
+    try:
+        check_size(name, size=path.stat().st_size)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            if isinstance(file, gzip.GzipFile):  # Seeking unpacks it and keeps nothing.
+                check_size(name, size=file.seek(MAX_BYTES + 1))
+                file.rewind()
+            data = file.read(-1 if path.is_file() else MAX_BYTES + 1)  # A pipe has no size.
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {name} ({error}). Check that it is whole and yours to read.") from None
+    check_size(name, size=len(data))
+    return data
+
+
+# JSON and JSON Lines
 
 
 def read_json(name: str, text: str, known: Collection[str]) -> Table:
@@ -189,55 +217,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def task_cells(task: Task) -> dict[str, Any]:
-    own = {key: cell for key, cell in vars(task).items() if key != "meta" and cell is not None}
-    return {**task.meta, **own}
-
-
-def _row(where: str, value: object) -> Row:
-    if isinstance(value, Task):
-        return Row(where, task_cells(value))
-    if not isinstance(value, Mapping):
-        raise InputError(
-            f'{where} has no named columns. Write each row like {{"prompt": ..., "answer": ...}}.'
-        )
-    return Row(where, {str(key): cell for key, cell in value.items()})
-
-
-def _numbered(name: str, items: Iterable[object]) -> list[Row]:
-    rows = []
-    for number, item in enumerate(items, 1):
-        check_size(name, rows=number)
-        rows.append(_row(f"{name}, row {number}", item))
-    return rows
-
-
-def _check_unique(name: str, columns: Iterable[object]) -> None:
-    try:
-        _object([(str(column), None) for column in columns])
-    except InputError as error:
-        raise InputError(f"{name} {error}") from None
-
-
-def read_parquet(name: str, data: bytes) -> Table:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        check_unpacked_size(name, data)
-        batches = pyarrow.parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=256)
-        return Table(name, _numbered(name, _arrow_rows(name, batches)))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{name} is not a readable Parquet file ({error}). Save it again.") from None
-
-
-def _arrow_rows(name: str, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    for batch in batches:
-        _check_unique(name, batch.schema.names)
-        # A float32 goes by way of its text, or 0.1 would become 0.10000000149.
-        columns = [c.cast("string").cast("float64") if c.type == "float32" else c for c in batch.columns]
-        for cells in zip(*(column.to_pylist() for column in columns), strict=True):
-            yield dict(zip(batch.schema.names, cells, strict=True))
+# Python objects
 
 
 def read_objects(source: Any, name: str = "The data") -> Table:
@@ -265,10 +245,57 @@ def read_objects(source: Any, name: str = "The data") -> Table:
     return Table(name, _numbered(name, items), in_memory=True)
 
 
-# How large a Parquet file is when unpacked, found without unpacking it. A few bytes can stand for gigabytes.
+def _numbered(name: str, items: Iterable[object]) -> list[Row]:
+    rows = []
+    for number, item in enumerate(items, 1):
+        check_size(name, rows=number)
+        rows.append(_row(f"{name}, row {number}", item))
+    return rows
 
 
-def check_unpacked_size(name: str, data: bytes) -> None:
+def _row(where: str, value: object) -> Row:
+    if isinstance(value, Task):
+        return Row(where, task_cells(value))
+    if not isinstance(value, Mapping):
+        raise InputError(
+            f'{where} has no named columns. Write each row like {{"prompt": ..., "answer": ...}}.'
+        )
+    return Row(where, {str(key): cell for key, cell in value.items()})
+
+
+def _check_unique(name: str, columns: Iterable[object]) -> None:
+    try:
+        _object([(str(column), None) for column in columns])
+    except InputError as error:
+        raise InputError(f"{name} {error}") from None
+
+
+# Parquet
+
+
+def read_parquet(name: str, data: bytes) -> Table:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        _check_unpacked_size(name, data)
+        batches = pyarrow.parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=256)
+        return Table(name, _numbered(name, _arrow_rows(name, batches)))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{name} is not a readable Parquet file ({error}). Save it again.") from None
+
+
+def _arrow_rows(name: str, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        _check_unique(name, batch.schema.names)
+        # A float32 goes by way of its text, or 0.1 would become 0.10000000149.
+        columns = [c.cast("string").cast("float64") if c.type == "float32" else c for c in batch.columns]
+        for cells in zip(*(column.to_pylist() for column in columns), strict=True):
+            yield dict(zip(batch.schema.names, cells, strict=True))
+
+
+def _check_unpacked_size(name: str, data: bytes) -> None:
+    """A few bytes of Parquet can stand for gigabytes, so the size is found without unpacking the file."""
     import pyarrow.parquet
 
     metadata = pyarrow.parquet.read_metadata(io.BytesIO(data))

@@ -160,7 +160,7 @@ def _sums(values: Array, group_of: _Indices) -> Array:
 
 @dataclass(frozen=True)
 class RewardTable:
-    """One model's rewards, as three arrays of runs x tasks. A cell may stand for one attempt, for several or for none."""
+    """One model's rewards, as three arrays of runs x tasks. A cell stands for any number of attempts."""
 
     rewards: Array
     """The mean of the cell's scored attempts. NaN if it has none."""

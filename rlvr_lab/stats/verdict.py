@@ -106,7 +106,8 @@ class Comparison(Printed):
     def _summary(self, sample: SampleSummary) -> str:
         deviation = "" if sample.run_sd is None else f", standard deviation {self._size(sample.run_sd)}"
         runs = f"{sample.runs} {sample.unit}{'s' * (sample.runs != 1)}"
-        return f"{self._size(sample.mean, unit='%')} over {runs}{deviation}; {sample.scored:,} of {sample.total:,} scored"
+        scored = f"{sample.scored:,} of {sample.total:,} scored"
+        return f"{self._size(sample.mean, unit='%')} over {runs}{deviation}; {scored}"
 
     def _lines(self) -> list[tuple[str, str]]:
         lines = [("Because", text) for text in self.differences.values()]

@@ -46,7 +46,9 @@ def prompt_text(task: Task) -> str:
     """The prompt, or the last thing that the user says in it."""
     if isinstance(task.prompt, str):
         return task.prompt
-    return next((str(turn["content"]) for turn in reversed(task.prompt) if turn["role"] == "user"), "")
+    return next(
+        (str(turn.get("content")) for turn in reversed(task.prompt) if turn.get("role") == "user"), ""
+    )
 
 
 def reference_solution(task: Task) -> str | None:

@@ -1,13 +1,4 @@
-"""Did the reply keep to its instructions? In reading order:
-
-plain, units    length, banned and required words, and the answer's unit
-ifeval          the 25 kinds of IFEval
-language        which language a reply is in
-reading         from a task's `constraints` to a list of checks
-verifier        ties them together
-
-A check takes the reply and its own arguments. It returns None, or what is wrong. Each takes linear time.
-"""
+"""The constraint verifier: did a completion keep to its instructions? `checks` has the check of each kind."""
 
 import ast
 import difflib
@@ -18,7 +9,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -29,39 +20,99 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.code import prompt_text
 from rlvr_lab.tasks.columns import task_value
 from rlvr_lab.verifiers.base import Verifier
-from rlvr_lab.verifiers.constraints import checks as ifeval
-from rlvr_lab.verifiers.constraints import checks as plain
-from rlvr_lab.verifiers.constraints import checks as units
-from rlvr_lab.verifiers.constraints.checks import is_blank, known_languages, written_in
-from rlvr_lab.verifiers.endings import without_end_tokens
-from rlvr_lab.verifiers.math.extraction import outside_thinking
+from rlvr_lab.verifiers.constraints.checks import (
+    COUNTERS,
+    IFEVAL_KINDS,
+    KINDS,
+    RELATIONS,
+    is_blank,
+    known_languages,
+)
+from rlvr_lab.verifiers.math.extraction import outside_thinking, without_end_tokens
 from rlvr_lab.verifiers.score import Score, Status
 
-__all__ = ["ConstraintVerifier"]
-
-
-# From constraints as people write them, or as IFEval publishes them, to a list of checks.
-
-
-KINDS: dict[str, ifeval.Check] = {
-    **{f"max_{things}": partial(plain.at_most, things) for things in plain.COUNTERS},
-    **{f"min_{things}": partial(plain.at_least, things) for things in plain.COUNTERS},
-    "banned": plain.banned,
-    "required": plain.required,
-    "unit": units.unit,
-    "language": written_in,
-    **ifeval.IFEVAL_KINDS,
-}
-EXAMPLE = '{"max_words": 50, "banned": ["very"]}'
+_EXAMPLE = '{"max_words": 50, "banned": ["very"]}'
 
 
 @dataclass(frozen=True)
 class Constraint:
+    """A kind from `KINDS`, with its checked arguments."""
+
     kind: str
     arguments: dict[str, Any]
 
-    def broken_by(self, reply: str) -> str | None:
-        return KINDS[self.kind](reply, **self.arguments)
+    def broken_by(self, completion: str) -> str | None:
+        return KINDS[self.kind](completion, **self.arguments)
+
+
+class ConstraintVerifier(Verifier):
+    """Rewards 1 when a completion, outside its thinking, keeps all of its task's `constraints`, and 0 otherwise.
+
+    Args:
+        constraints: More constraints, for every task, such as `{"max_words": 50, "banned": ["very"]}`.
+        partial: Reward the fraction of the constraints that is kept.
+    """
+
+    name = "constraints"
+    purpose = "constraint"
+
+    def __init__(
+        self, constraints: str | Mapping[str, Any] | Sequence[Any] | None = None, *, partial: bool = False
+    ) -> None:
+        self._shared = read_constraints(constraints)
+        if constraints is not None and not self._shared:
+            raise InputError(f"constraints is empty. Leave it out, or write it like {_EXAMPLE}.")
+        self.partial = bool(partial)
+        self.needs = () if self._shared else ("constraints",)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "constraints": [{each.kind: each.arguments} for each in self._shared],
+            "partial": self.partial,
+        }
+
+    def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
+        return [self._score(completion, task) for completion, task in zip(completions, tasks, strict=True)]
+
+    def _score(self, completion: str, task: Task) -> Score:
+        try:
+            constraints = _named(
+                self._shared + read_constraints(task.constraints, task_value(task, "kwargs"))
+            )
+        except InputError as fault:
+            return Score(None, "error", detail=str(fault))
+        if not constraints:
+            return Score(None, "error", detail=f"The task has no constraints. Write them like {_EXAMPLE}.")
+        completion = without_end_tokens(completion)
+        visible = outside_thinking(completion)
+        if is_blank(visible):  # It breaks no ban and no limit, so it would be the easiest reward of all.
+            detail = f"The completion is empty{'' if is_blank(completion) else ' outside its thinking'}."
+            return Score(0.0, "no_answer", detail=detail, parts=dict.fromkeys(constraints, 0.0))
+        faults = {name: constraint.broken_by(visible) for name, constraint in constraints.items()}
+        if _is_trivial(visible, task, constraints.values()):
+            forbidding = [name for name, constraint in constraints.items() if _only_forbids(constraint)]
+            if len(forbidding) == len(constraints) and not any(faults.values()):
+                detail = "The completion says too little to count as keeping a ban or a limit."
+                return Score(0.0, "no_answer", detail=detail, parts=dict.fromkeys(constraints, 0.0))
+            faults |= {name: faults[name] or "it says too little to count" for name in forbidding}
+        parts = {name: float(fault is None) for name, fault in faults.items()}
+        kept = sum(parts.values())
+        reward = kept / len(parts) if self.partial else float(kept == len(parts))
+        status: Status = "pass" if reward == 1 else "partial" if reward else "fail"
+        broken = "".join(f" Broke {name}: {fault}." for name, fault in faults.items() if fault)
+        return Score(reward, status, detail=f"Kept {kept:.0f} of {len(parts)}.{broken}", parts=parts)
+
+
+def _named(constraints: list[Constraint]) -> dict[str, Constraint]:
+    """By kind. A kind that comes again is `kind#2`."""
+    named, seen = {}, Counter[str]()
+    for constraint in constraints:
+        seen[kind := constraint.kind] += 1
+        named[kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"] = constraint
+    return named
+
+
+# From constraints as people write them, or as IFEval publishes them, to a list of checks
 
 
 def read_constraints(written: Any, kwargs: Any = None) -> list[Constraint]:
@@ -80,9 +131,9 @@ def read_constraints(written: Any, kwargs: Any = None) -> list[Constraint]:
             _constraint(kind, value) for kind, value in pairs if value is not None and value is not False
         ]
     limits = {each.kind: each.arguments["limit"] for each in found if "limit" in each.arguments}
-    for things in plain.COUNTERS:
+    for things in COUNTERS:
         if limits.get(f"min_{things}", 0) > limits.get(f"max_{things}", float("inf")):
-            raise InputError(f"min_{things} is above max_{things}, so no reply can pass. Change one.")
+            raise InputError(f"min_{things} is above max_{things}, so no completion can pass. Change one.")
     return found
 
 
@@ -95,7 +146,7 @@ def _decoded(cell: Any, name: str) -> Any:
             return parse(cell.strip() or "null")
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-    raise InputError(f"The {name} are not JSON: {reprlib.repr(cell)}. Write them like {EXAMPLE}.")
+    raise InputError(f"The {name} are not JSON: {reprlib.repr(cell)}. Write them like {_EXAMPLE}.")
 
 
 def _pairs(written: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
@@ -110,7 +161,7 @@ def _pairs(written: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
         return
     for item in items:
         if not isinstance(item, str | Mapping):
-            raise InputError(f"{reprlib.repr(item)} is not a constraint. Write them like {EXAMPLE}.")
+            raise InputError(f"{reprlib.repr(item)} is not a constraint. Write them like {_EXAMPLE}.")
         yield from [(item, True)] if isinstance(item, str) else item.items()
 
 
@@ -118,7 +169,7 @@ def _constraint(name: Any, value: Any) -> Constraint:
     if (kind := str(name).strip()) not in KINDS:
         spellings = {known.rpartition(":")[2]: known for known in KINDS} | {known: known for known in KINDS}
         close = difflib.get_close_matches(kind[:100].lower(), spellings, 1)
-        advice = f"Did you mean {spellings[close[0]]}?" if close else f"Write them like {EXAMPLE}."
+        advice = f"Did you mean {spellings[close[0]]}?" if close else f"Write them like {_EXAMPLE}."
         raise InputError(f"There is no constraint {kind[:100]!r}. {advice}")
     wanted = _parameters(kind)
     if isinstance(value, Mapping):
@@ -129,8 +180,8 @@ def _constraint(name: Any, value: Any) -> Constraint:
         given = dict.fromkeys(wanted, value)
     else:
         given = {reprlib.repr(value): value}
-    if not given and kind not in ifeval.IFEVAL_KINDS:
-        raise InputError(f"{kind} has no value. Write constraints like {EXAMPLE}.")
+    if not given and kind not in IFEVAL_KINDS:
+        raise InputError(f"{kind} has no value. Write constraints like {_EXAMPLE}.")
     if given.keys() != wanted.keys():
         takes, has = (", ".join(map(str, names)) or "nothing" for names in (wanted, given))
         raise InputError(f"{kind} takes {takes}, but was given {has}.")
@@ -162,24 +213,23 @@ def _argument(kind: str, name: str, annotation: Any, value: Any) -> Any:
         need = 'a list of text, such as ["one", "two"]'
     elif not _is_text(value):
         need = "text"
-    elif name.endswith("relation") and value.strip() not in ifeval.RELATIONS:
-        need = f"one of {', '.join(map(repr, ifeval.RELATIONS))}"
+    elif name.endswith("relation") and value.strip() not in RELATIONS:
+        need = f"one of {', '.join(map(repr, RELATIONS))}"
     elif name == "letter" and len(value.strip()) != 1:
         need = "one character"
     elif name == "language" and value.strip() not in known_languages():
         need = "a code such as en, de or zh"
     else:
         return value.strip()
-    subject = f"{kind} needs {name} to be" if kind in ifeval.IFEVAL_KINDS else f"{kind} must be"
+    subject = f"{kind} needs {name} to be" if kind in IFEVAL_KINDS else f"{kind} must be"
     raise InputError(f"{subject} {need}, not {reprlib.repr(value)}.")
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and not plain.is_blank(value)
+    return isinstance(value, str) and not is_blank(value)
 
 
-# Whether a completion says anything. One that does not keeps every ban and every upper limit.
-
+# Whether a completion says anything. One that does not keeps every ban and every upper limit
 
 _LEAST_WORDS = 3
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\p{L}\p{N}][\p{L}\p{M}\p{N}'’]*+")
@@ -199,11 +249,11 @@ _ASKS_FOR_LITTLE = re.compile(r"(?i)\b(?:one|two|1|2|single)[- ](?:words?|letter
 _PER_WORD = {"max_words": 2, "max_characters": 12, "length_constraints:number_words": 2}
 
 
-def only_forbids(constraint: Constraint) -> bool:
+def _only_forbids(constraint: Constraint) -> bool:
     return constraint.broken_by("") is None
 
 
-def is_trivial(completion: str, task: Task, constraints: Iterable[Constraint]) -> bool:
+def _is_trivial(completion: str, task: Task, constraints: Iterable[Constraint]) -> bool:
     """Punctuation, filler, or a word or two where the prompt asks for prose and the limits leave room for it."""
     prompt = prompt_text(task)
     if _ASKS_FOR_LITTLE.search(prompt):
@@ -223,69 +273,3 @@ def is_trivial(completion: str, task: Task, constraints: Iterable[Constraint]) -
         if each.kind in _PER_WORD and each.arguments.get("relation") != "at least"
     ]
     return len(words) < min([_LEAST_WORDS, *room])
-
-
-# The constraint verifier.
-
-
-class ConstraintVerifier(Verifier):
-    """Checks a reply, outside its thinking, against its task's `constraints` and any that are given here.
-
-    The reward is 1 if it keeps them all and otherwise 0, or with `partial` the fraction that it keeps.
-    """
-
-    name = "constraints"
-    purpose = "constraint"
-
-    def __init__(self, constraints: Any = None, *, partial: bool = False) -> None:
-        self._shared = read_constraints(constraints)
-        if constraints is not None and not self._shared:
-            raise InputError(f"constraints is empty. Leave it out, or write it like {EXAMPLE}.")
-        self.partial = bool(partial)
-        self.needs = () if self._shared else ("constraints",)
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "constraints": [{each.kind: each.arguments} for each in self._shared],
-            "partial": self.partial,
-        }
-
-    def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        return [self._score(completion, task) for completion, task in zip(completions, tasks, strict=True)]
-
-    def _score(self, completion: str, task: Task) -> Score:
-        try:
-            constraints = _named(
-                self._shared + read_constraints(task.constraints, task_value(task, "kwargs"))
-            )
-        except InputError as fault:
-            return Score(None, "error", detail=str(fault))
-        if not constraints:
-            return Score(None, "error", detail=f"The task has no constraints. Write them like {EXAMPLE}.")
-        completion = without_end_tokens(completion)
-        reply = outside_thinking(completion)
-        if is_blank(reply):  # It breaks no ban and no limit, so it would be the easiest way to be paid.
-            detail = f"The reply is empty{'' if is_blank(completion) else ' outside its thinking'}."
-            return Score(0.0, "no_answer", detail=detail, parts=dict.fromkeys(constraints, 0.0))
-        faults = {name: constraint.broken_by(reply) for name, constraint in constraints.items()}
-        if is_trivial(reply, task, constraints.values()):
-            forbidding = [name for name, constraint in constraints.items() if only_forbids(constraint)]
-            if len(forbidding) == len(constraints) and not any(faults.values()):
-                detail = "The completion says too little to count as keeping a ban or a limit."
-                return Score(0.0, "no_answer", detail=detail, parts=dict.fromkeys(constraints, 0.0))
-            faults |= {name: faults[name] or "it says too little to count" for name in forbidding}
-        parts = {name: float(fault is None) for name, fault in faults.items()}
-        kept = sum(parts.values())
-        reward = kept / len(parts) if self.partial else float(kept == len(parts))
-        status: Status = "pass" if reward == 1 else "partial" if reward else "fail"
-        broken = "".join(f" Broke {name}: {fault}." for name, fault in faults.items() if fault)
-        return Score(reward, status, detail=f"Kept {kept:.0f} of {len(parts)}.{broken}", parts=parts)
-
-
-def _named(constraints: list[Constraint]) -> dict[str, Constraint]:
-    """By kind. A kind that comes again is `kind#2`."""
-    named, seen = {}, Counter[str]()
-    for constraint in constraints:
-        seen[kind := constraint.kind] += 1
-        named[kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"] = constraint
-    return named

@@ -1,15 +1,24 @@
-"""Length, and words that must or must not appear, as a person means them."""
+"""The check behind each kind of constraint: our own kinds, and then IFEval's.
+
+A check takes the completion and its own arguments, and returns None or what is wrong. Each takes linear time.
+The names and annotations of its parameters are the arguments that a task may give it.
+"""
 
 import json
 import re
 import unicodedata
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import regex
 
-from rlvr_lab.verifiers.math import extract_answer
+from rlvr_lab.verifiers.math.extraction import extract_answer
+
+Check = Callable[..., str | None]
+
+
+# Length, and words that must or must not appear, as a person means them
 
 _WORD = re.compile(r"[^\W_]\S*+")
 _STOP = re.compile(r"""(?:(?<![.!?…])[.!?…]++["'”’)\]*_]*+(?!\S)|[。！？।؟])""")
@@ -24,57 +33,57 @@ _IS_LETTER = regex.compile(_LETTER, regex.V1).match
 _PIECE = 64
 
 
-def count_words(reply: str) -> int:
+def _count_words(completion: str) -> int:
     """As a word processor does: `don't` and `well-known` are one each. A lone dash or bullet is none."""
-    return _WORD.subn("", reply)[1]
+    return _WORD.subn("", completion)[1]
 
 
-def count_sentences(reply: str) -> int:
+def _count_sentences(completion: str) -> int:
     """Stretches of words that end in a stop. The dot of a title, an initial or a list's number is no stop."""
-    return sum(1 for piece in _STOP.split(_NO_STOP.sub("x", reply)) if _WORD.search(piece))
+    return sum(1 for piece in _STOP.split(_NO_STOP.sub("x", completion)) if _WORD.search(piece))
 
 
-def count_lines(reply: str) -> int:
-    return sum(1 for line in reply.splitlines() if line.strip())
+def _count_lines(completion: str) -> int:
+    return sum(1 for line in completion.splitlines() if line.strip())
 
 
-def count_characters(reply: str) -> int:
-    return len(reply.strip())
+def _count_characters(completion: str) -> int:
+    return len(completion.strip())
 
 
 COUNTERS: dict[str, Callable[[str], int]] = {
-    "words": count_words,
-    "sentences": count_sentences,
-    "lines": count_lines,
-    "characters": count_characters,
+    "words": _count_words,
+    "sentences": _count_sentences,
+    "lines": _count_lines,
+    "characters": _count_characters,
 }
 
 
-def at_most(things: str, reply: str, limit: int) -> str | None:
-    found = COUNTERS[things](reply)
+def at_most(things: str, completion: str, limit: int) -> str | None:
+    found = COUNTERS[things](completion)
     return None if found <= limit else f"{found:,} where at most {limit:,} may be"
 
 
-def at_least(things: str, reply: str, limit: int) -> str | None:
-    found = COUNTERS[things](reply)
+def at_least(things: str, completion: str, limit: int) -> str | None:
+    found = COUNTERS[things](completion)
     return None if found >= limit else f"{found:,} where at least {limit:,} must be"
+
+
+def banned(completion: str, words: list[str]) -> str | None:
+    text = _folded(completion)
+    return _listed("it uses", [word for word in words if _whole(word).search(text)])
+
+
+def required(completion: str, words: list[str]) -> str | None:
+    text = _folded(completion)
+    return _listed("it lacks", [word for word in words if not _whole(word).search(text)])
 
 
 def is_blank(text: str) -> bool:
     return not _INVISIBLE.sub("", text).strip()
 
 
-def banned(reply: str, words: list[str]) -> str | None:
-    text = _folded(reply)
-    return listed("it uses", [word for word in words if _whole(word).search(text)])
-
-
-def required(reply: str, words: list[str]) -> str | None:
-    text = _folded(reply)
-    return listed("it lacks", [word for word in words if not _whole(word).search(text)])
-
-
-def listed(verb: str, words: list[str]) -> str | None:
+def _listed(verb: str, words: list[str]) -> str | None:
     more = f" and {len(words) - 5} more" if len(words) > 5 else ""
     return f"{verb} {', '.join(map(repr, words[:5]))}{more}" if words else None
 
@@ -95,12 +104,11 @@ def _whole(word: str) -> regex.Pattern[str]:
     return regex.compile(before + regex.escape(word) + after, regex.V1)
 
 
-# Whether the answer is given in the unit that was asked for. Nothing is converted, and case counts: mW is not MW.
-
+# The answer's unit. Nothing is converted, and case counts: mW is not MW
 
 _NEARBY = 200
 _TO_LAST_DIGIT = re.compile(r".*\d", re.DOTALL)
-_SPELLINGS = {
+_UNIT_SPELLINGS = {
     r"\^\{?\\circ\}?|\\degree|º": "°",
     r"\\cdot|\\times|⋅": "·",
     r"\\Omega": "Ω",
@@ -115,13 +123,13 @@ _SPELLINGS = {
 }
 
 
-def unit(reply: str, units: list[str]) -> str | None:
-    """The last number of the marked answer, or else of the reply, carries one of `units`."""
-    text = extract_answer(reply) or reply
+def unit(completion: str, units: list[str]) -> str | None:
+    """The last number of the marked answer, or else of the completion, carries one of `units`."""
+    text = extract_answer(completion) or completion
     if not (digits := _TO_LAST_DIGIT.match(text)):
         return "the answer holds no number"
-    text = _plain(text[max(0, digits.end() - _NEARBY) : digits.end() + _NEARBY])
-    for name in map(_plain, units):
+    text = _plain_unit(text[max(0, digits.end() - _NEARBY) : digits.end() + _NEARBY])
+    for name in map(_plain_unit, units):
         # km/h, m2 and "km per hour" only begin with the unit.
         if re.search(rf"\d ?{re.escape(name)}(?![\w/·]|-\d| (?:per|squared|cubed)\b)\D*$", text):
             return None
@@ -131,57 +139,54 @@ def unit(reply: str, units: list[str]) -> str | None:
     return f"the answer is not in {' or '.join(units)}"
 
 
-def _plain(text: str) -> str:
-    for pattern, spelling in _SPELLINGS.items():
+def _plain_unit(text: str) -> str:
+    for pattern, spelling in _UNIT_SPELLINGS.items():
         text = re.sub(pattern, spelling, text)
     return unicodedata.normalize("NFKC", text).replace("−", "-").strip()
 
 
-# Which language a reply is in, by py3langid, which ships its model and draws no random numbers.
+# The language, by py3langid, which ships its model and draws no random numbers
 
+_SAMPLE_CHARS = 4000
+_SAMPLE_PIECES = 20
 
-SAMPLE_CHARS = 4000
-SAMPLE_PIECES = 20
-
-# A reply is weighed against these. With all 140 in the running, short English is often taken for a pidgin of it.
-_COMMON = """
+# A text is weighed against these. With all 140 in the running, short English is often taken for a pidgin of it.
+_COMMON_LANGUAGES = """
     ar bg bn cs da de el en es fa fi fr gu he hi hr hu id it ja kn ko ml mr ne nl no pa pl pt ro ru sv sw ta te
     th tl tr uk ur vi zh
 """
-RIVALS = frozenset(_COMMON.split())
+_RIVALS = frozenset(_COMMON_LANGUAGES.split())
 
 
 @cache
 def _identifier() -> Any:
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-    return LanguageIdentifier.from_model_file(
-        MODEL_FILE
-    )  # Our own: anyone may narrow the library's shared one.
+    # Our own, because anyone may narrow the library's shared one.
+    return LanguageIdentifier.from_model_file(MODEL_FILE)
 
 
 def known_languages() -> list[str]:
     return _identifier().labels
 
 
-def written_in(reply: str, language: str) -> str | None:
-    if len(reply) > SAMPLE_CHARS:  # From all through it, so that an opening cannot vouch for the rest.
-        starts = range(0, len(reply), len(reply) // SAMPLE_PIECES)
-        reply = " ".join(reply[start : start + SAMPLE_CHARS // SAMPLE_PIECES] for start in starts)
-    ranked = [pair for pair in _identifier().rank(reply.lower()) if pair[0] in RIVALS or pair[0] == language]
+def written_in(completion: str, language: str) -> str | None:
+    if len(completion) > _SAMPLE_CHARS:  # From all through it, so that an opening cannot vouch for the rest.
+        starts = range(0, len(completion), len(completion) // _SAMPLE_PIECES)
+        completion = " ".join(completion[start : start + _SAMPLE_CHARS // _SAMPLE_PIECES] for start in starts)
+    ranked = [
+        pair for pair in _identifier().rank(completion.lower()) if pair[0] in _RIVALS or pair[0] == language
+    ]
     (found, best), (_, second) = ranked[:2]
-    if best == second or not any(map(str.isalpha, reply)):
+    if best == second or not any(map(str.isalpha, completion)):
         return "its language cannot be told"
     return None if found == language else f"it reads as {found}, not {language}"
 
 
 # The 25 kinds of IFEval (Zhou et al. 2023, arXiv:2311.07911), under their published names and arguments.
-#
 # They are as lenient and as literal as the benchmark is, so that scores compare with published ones: a keyword
 # counts inside a longer word, `don't` is two words, and a `---` rule is a bullet.
 
-
-Check = Callable[..., str | None]
 RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "less than": int.__lt__,
     "at least": int.__ge__,
@@ -193,53 +198,54 @@ def _counted(found: int, relation: str, wanted: int) -> str | None:
     return None if RELATIONS[relation](found, wanted) else f"{found:,} where {relation} {wanted:,} must be"
 
 
-def _matches(pattern: str, reply: str) -> int:
-    return re.subn(pattern, "", reply)[1]
+def _matches(pattern: str, completion: str) -> int:
+    return re.subn(pattern, "", completion)[1]
 
 
-def _pieces(reply: str, divider: str) -> list[str]:
-    """A divider may also open or close the reply."""
+def _pieces(completion: str, divider: str) -> list[str]:
+    """A divider may also open or close the completion."""
     return [
-        piece.strip() for piece in reply.strip().removeprefix(divider).removesuffix(divider).split(divider)
+        piece.strip()
+        for piece in completion.strip().removeprefix(divider).removesuffix(divider).split(divider)
     ]
 
 
-def existence(reply: str, keywords: list[str]) -> str | None:
-    text = reply.lower()
-    return listed("it lacks", [word for word in keywords if word.lower() not in text])
+def existence(completion: str, keywords: list[str]) -> str | None:
+    text = completion.lower()
+    return _listed("it lacks", [word for word in keywords if word.lower() not in text])
 
 
-def frequency(reply: str, keyword: str, relation: str, frequency: int) -> str | None:
-    return _counted(reply.lower().count(keyword.lower()), relation, frequency)
+def frequency(completion: str, keyword: str, relation: str, frequency: int) -> str | None:
+    return _counted(completion.lower().count(keyword.lower()), relation, frequency)
 
 
-def forbidden_words(reply: str, forbidden_words: list[str]) -> str | None:
-    text = reply.lower()
+def forbidden_words(completion: str, forbidden_words: list[str]) -> str | None:
+    text = completion.lower()
     inside = [word for word in forbidden_words if word.lower() in text]
-    return listed("it uses", [w for w in inside if re.search(rf"(?<!\w){re.escape(w.lower())}(?!\w)", text)])
+    return _listed("it uses", [w for w in inside if re.search(rf"(?<!\w){re.escape(w.lower())}(?!\w)", text)])
 
 
-def letter_frequency(reply: str, letter: str, let_relation: str, let_frequency: int) -> str | None:
-    return frequency(reply, letter, let_relation, let_frequency)
+def letter_frequency(completion: str, letter: str, let_relation: str, let_frequency: int) -> str | None:
+    return frequency(completion, letter, let_relation, let_frequency)
 
 
-def number_sentences(reply: str, relation: str, num_sentences: int) -> str | None:
-    return _counted(count_sentences(reply), relation, num_sentences)
+def number_sentences(completion: str, relation: str, num_sentences: int) -> str | None:
+    return _counted(_count_sentences(completion), relation, num_sentences)
 
 
-def number_paragraphs(reply: str, num_paragraphs: int) -> str | None:
-    paragraphs = _pieces(reply, "***")
+def number_paragraphs(completion: str, num_paragraphs: int) -> str | None:
+    paragraphs = _pieces(completion, "***")
     return _counted(len(paragraphs), "exactly", num_paragraphs) if all(paragraphs) else "a paragraph is empty"
 
 
-def number_words(reply: str, relation: str, num_words: int) -> str | None:
-    return _counted(_matches(r"\w+", reply), relation, num_words)
+def number_words(completion: str, relation: str, num_words: int) -> str | None:
+    return _counted(_matches(r"\w+", completion), relation, num_words)
 
 
 def nth_paragraph_first_word(
-    reply: str, num_paragraphs: int, nth_paragraph: int, first_word: str
+    completion: str, num_paragraphs: int, nth_paragraph: int, first_word: str
 ) -> str | None:
-    paragraphs = [piece for piece in reply.replace("\r\n", "\n").split("\n\n") if piece.strip()]
+    paragraphs = [piece for piece in completion.replace("\r\n", "\n").split("\n\n") if piece.strip()]
     if len(paragraphs) != num_paragraphs:
         return _counted(len(paragraphs), "exactly", num_paragraphs)
     opening = paragraphs[nth_paragraph - 1].strip().lstrip("'\"").lower()
@@ -248,86 +254,86 @@ def nth_paragraph_first_word(
     return f"paragraph {nth_paragraph} does not open with {first_word!r}"
 
 
-def number_placeholders(reply: str, num_placeholders: int) -> str | None:
-    return _counted(_matches(r"\[[^\[\]\n]*+\]", reply), "at least", num_placeholders)
+def number_placeholders(completion: str, num_placeholders: int) -> str | None:
+    return _counted(_matches(r"\[[^\[\]\n]*+\]", completion), "at least", num_placeholders)
 
 
-def postscript(reply: str, postscript_marker: str) -> str | None:
+def postscript(completion: str, postscript_marker: str) -> str | None:
     marker = r"\.\s?".join(map(re.escape, postscript_marker.lower().split(".")))
-    return None if re.search(marker, reply.lower()) else f"it has no {postscript_marker}"
+    return None if re.search(marker, completion.lower()) else f"it has no {postscript_marker}"
 
 
-def number_bullet_lists(reply: str, num_bullets: int) -> str | None:
-    return _counted(_matches(r"(?m)^[^\S\n]*+(?:-|\*(?!\*))", reply), "exactly", num_bullets)
+def number_bullet_lists(completion: str, num_bullets: int) -> str | None:
+    return _counted(_matches(r"(?m)^[^\S\n]*+(?:-|\*(?!\*))", completion), "exactly", num_bullets)
 
 
-def constrained_response(reply: str) -> str | None:
-    chosen = re.search(r"My answer is (?:yes|no|maybe)\.", reply)
+def constrained_response(completion: str) -> str | None:
+    chosen = re.search(r"My answer is (?:yes|no|maybe)\.", completion)
     return None if chosen else "it lacks 'My answer is yes.', 'no.' or 'maybe.'"
 
 
-def number_highlighted_sections(reply: str, num_highlights: int) -> str | None:
-    spans = [*re.findall(r"\*([^\n*]*+)\*", reply), *re.findall(r"\*\*([^\n*]*+)\*\*", reply)]
+def number_highlighted_sections(completion: str, num_highlights: int) -> str | None:
+    spans = [*re.findall(r"\*([^\n*]*+)\*", completion), *re.findall(r"\*\*([^\n*]*+)\*\*", completion)]
     return _counted(sum(1 for span in spans if span.strip()), "at least", num_highlights)
 
 
-def multiple_sections(reply: str, section_spliter: str, num_sections: int) -> str | None:
-    return _counted(_matches(rf"{re.escape(section_spliter)}\s?\d", reply), "at least", num_sections)
+def multiple_sections(completion: str, section_spliter: str, num_sections: int) -> str | None:
+    return _counted(_matches(rf"{re.escape(section_spliter)}\s?\d", completion), "at least", num_sections)
 
 
-def json_format(reply: str) -> str | None:
+def json_format(completion: str) -> str | None:
     try:
-        json.loads(re.sub(r"(?i)\A```(?:json)?", "", reply.strip()).removesuffix("```"), parse_int=str)
+        json.loads(re.sub(r"(?i)\A```(?:json)?", "", completion.strip()).removesuffix("```"), parse_int=str)
     except (ValueError, RecursionError):
         return "it is not JSON"
     return None
 
 
-def title(reply: str) -> str | None:
-    titles = (line.partition("<<")[2].rpartition(">>")[0] for line in reply.split("\n") if "<<" in line)
+def title(completion: str) -> str | None:
+    titles = (line.partition("<<")[2].rpartition(">>")[0] for line in completion.split("\n") if "<<" in line)
     return None if any(text.strip("<>").strip() for text in titles) else "it has no <<title>>"
 
 
-def two_responses(reply: str) -> str | None:
-    responses = _pieces(reply, "******")
+def two_responses(completion: str) -> str | None:
+    responses = _pieces(completion, "******")
     if len(responses) == 2 and all(responses) and responses[0] != responses[1]:
         return None
     return "it is not two different responses with ****** between them"
 
 
-def repeat_prompt(reply: str, prompt_to_repeat: str) -> str | None:
+def repeat_prompt(completion: str, prompt_to_repeat: str) -> str | None:
     return (
         None
-        if reply.strip().lower().startswith(prompt_to_repeat.lower())
+        if completion.strip().lower().startswith(prompt_to_repeat.lower())
         else "it does not open with the request"
     )
 
 
-def end_checker(reply: str, end_phrase: str) -> str | None:
-    ends = reply.strip().strip('"').lower().endswith(end_phrase.lower())
+def end_checker(completion: str, end_phrase: str) -> str | None:
+    ends = completion.strip().strip('"').lower().endswith(end_phrase.lower())
     return None if ends else f"it does not end with {end_phrase!r}"
 
 
-def quotation(reply: str) -> str | None:
-    text = reply.strip()
+def quotation(completion: str) -> str | None:
+    text = completion.strip()
     return None if len(text) > 1 and text[0] == text[-1] == '"' else "it is not in double quotes"
 
 
-def capital_word_frequency(reply: str, capital_relation: str, capital_frequency: int) -> str | None:
-    words = re.findall(r"\w[\w./-]*+", reply)
+def capital_word_frequency(completion: str, capital_relation: str, capital_frequency: int) -> str | None:
+    words = re.findall(r"\w[\w./-]*+", completion)
     return _counted(sum(map(str.isupper, words)), capital_relation, capital_frequency)
 
 
-def english_capital(reply: str) -> str | None:
-    return written_in(reply, "en") if reply.isupper() else "it is not all in capitals"
+def english_capital(completion: str) -> str | None:
+    return written_in(completion, "en") if completion.isupper() else "it is not all in capitals"
 
 
-def english_lowercase(reply: str) -> str | None:
-    return written_in(reply, "en") if reply.islower() else "it is not all in lower case"
+def english_lowercase(completion: str) -> str | None:
+    return written_in(completion, "en") if completion.islower() else "it is not all in lower case"
 
 
-def no_comma(reply: str) -> str | None:
-    return "it has a comma" if "," in reply else None
+def no_comma(completion: str) -> str | None:
+    return "it has a comma" if "," in completion else None
 
 
 _GROUPS: dict[str, list[Any]] = {
@@ -351,3 +357,13 @@ IFEVAL_KINDS: dict[str, Check] = {
     f"{group}:{check.__name__}": check for group in _GROUPS for check in _GROUPS[group]
 }
 IFEVAL_KINDS["language:response_language"] = written_in
+
+KINDS: dict[str, Check] = {
+    **{f"max_{things}": partial(at_most, things) for things in COUNTERS},
+    **{f"min_{things}": partial(at_least, things) for things in COUNTERS},
+    "banned": banned,
+    "required": required,
+    "unit": unit,
+    "language": written_in,
+    **IFEVAL_KINDS,
+}

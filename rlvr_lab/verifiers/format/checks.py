@@ -1,4 +1,4 @@
-"""The checks that a completion could keep busy for ever. They run in workers (see `workers.py`).
+"""The checks that a completion could keep busy for ever. Only workers import this.
 
 A pattern can backtrack, and so can a schema's `pattern` and `patternProperties`. `uniqueItems` compares
 every pair, and nested `anyOf` doubles at each level. One deadline covers them all.

@@ -1,4 +1,4 @@
-"""What a task accepts, in any spelling: its answer, its aliases, or the right option's letter or text."""
+"""What a task accepts, in any spelling: its reference answer, its aliases, or the right option's letter or text."""
 
 import re
 import unicodedata
@@ -19,13 +19,15 @@ from rlvr_lab.tasks.choices import (
     numbered_options,
     read_choices,
 )
+from rlvr_lab.tasks.code import prompt_text
 from rlvr_lab.tasks.columns import task_value
 from rlvr_lab.tasks.damage import ERROR_VALUE
 
-MAX_KEY_CHARS = 1000
+MAX_REFERENCE_CHARS = 1000
+ALIAS_COLUMNS = ("aliases", "alias", "answer_aliases", "accepted_answers", "acceptable_answers", "synonyms")
 
 _OPTION = r"(?i:(?:option|choice|letter) )?"
-LABELLED = re.compile(
+_LABELLED = re.compile(
     rf"{_OPTION}[(\[]?([A-Za-z]|\d\d?)(?:(?:[)\]]|[.:](?!\w)|,| [-–—]| (?=\())[.:]? *| +|$)(.*)", re.DOTALL
 )
 _BETWEEN_OPTIONS = re.compile(r"\s*+(?:[,;|&+\n]\s*+(?:and\b)?|\band\b)\s*+")
@@ -37,6 +39,8 @@ _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # NFKC would 
 
 @dataclass(frozen=True)
 class Reference:
+    """A task's reference answer, and the options that it is one of."""
+
     texts: tuple[str, ...]
     """The right answer's spellings."""
     label: str | None = None
@@ -47,27 +51,29 @@ class Reference:
     def is_right(self, text: str) -> bool:
         if self.label and (labelled := self._labelled(text)):
             label, rest = labelled
-            if not rest or self.option(rest):
+            if not rest or self.is_option(rest):
                 return label == self.label and (not rest or self._spells(rest, self.texts))
         return self._spells(text, self.texts)
 
-    def option(self, text: str) -> bool:
+    def is_option(self, text: str) -> bool:
         """Whether this is the text of any option, right or wrong."""
         return self._spells(text, (*self.texts, *self.choices.values()))
 
     def names_an_option(self, text: str) -> bool:
         labelled = self._labelled(text) if self.label else None
-        return self.option(text) or bool(labelled and (not labelled[1] or self.option(labelled[1])))
+        return self.is_option(text) or bool(labelled and (not labelled[1] or self.is_option(labelled[1])))
 
     def is_mislabelled(self, text: str) -> bool:
         """Whether this is one option's letter with another's text."""
         label, rest = self._labelled(text) or ("", "")
-        return label in self.choices and self.option(rest) and not self._spells(rest, (self.choices[label],))
+        return (
+            label in self.choices and self.is_option(rest) and not self._spells(rest, (self.choices[label],))
+        )
 
     def _labelled(self, text: str) -> tuple[str, str] | None:
         text = text if self.exact else text.translate(_NARROW)
-        found = LABELLED.fullmatch(bare(re.sub(r"\*\*|\\text(?:bf)?\{([^{}]*)\}", r"\1", text)))
-        if not found or (found[2] and self.option(text)):  # "B cells" may be an option's own text.
+        found = _LABELLED.fullmatch(bare(re.sub(r"\*\*|\\text(?:bf)?\{([^{}]*)\}", r"\1", text)))
+        if not found or (found[2] and self.is_option(text)):  # "B cells" may be an option's own text.
             return None
         labels = list(self.choices or ascii_uppercase)
         label = (dict(zip(ascii_uppercase, labels, strict=False)) | {own: own for own in labels}).get(
@@ -76,9 +82,9 @@ class Reference:
         return (label, found[2]) if label else None
 
     def _spells(self, text: str, spellings: tuple[str, ...]) -> bool:
-        fold = str if self.exact else normalise
-        wanted = {fold(form) for spelling in spellings for form in layers(spelling, markdown=False)}
-        return any(fold(form) in wanted for form in layers(text))
+        fold = str if self.exact else _normalise
+        wanted = {fold(form) for spelling in spellings for form in _layers(spelling, markdown=False)}
+        return any(fold(form) in wanted for form in _layers(text))
 
 
 @dataclass(frozen=True)
@@ -103,25 +109,24 @@ def _selected(text: str, choices: dict[str, str]) -> frozenset[str]:
         pieces = _BETWEEN_OPTIONS.split(_AROUND_A_LIST.sub(r"\1", text))
     # An option's own text may hold a comma or "and", so it may span several pieces.
     spelt = {label: _BETWEEN_OPTIONS.split(own) for label, own in choices.items()}
-    keys = [Reference((", ".join(own),), label, choices) for label, own in spelt.items()]
+    options = [Reference((", ".join(own),), label, choices) for label, own in spelt.items()]
     longest = max(map(len, spelt.values()))
     found: list[str] = []
     while pieces and len(found) <= len(choices):
         runs = (
-            (n, key) for n in range(longest, 0, -1) for key in keys if key.is_right(", ".join(pieces[:n]))
+            (n, option)
+            for n in range(longest, 0, -1)
+            for option in options
+            if option.is_right(", ".join(pieces[:n]))
         )
-        count, key = next(runs, (0, None))
-        if key is None:
+        count, option = next(runs, (0, None))
+        if option is None:
             return frozenset()
-        found, pieces = [*found, str(key.label)], pieces[count:]
+        found, pieces = [*found, str(option.label)], pieces[count:]
     return frozenset(() if pieces else found)
 
 
-def prompt_text(task: Task) -> str:
-    """The question: of a conversation, the last thing that the user said."""
-    if isinstance(task.prompt, str):
-        return task.prompt
-    return next((str(m.get("content")) for m in reversed(task.prompt) if m.get("role") == "user"), "")
+# Reading it from a task, as people and public data sets write it
 
 
 def read_reference(task: Task, *, exact: bool, allowed: frozenset[Numbering]) -> Reference:
@@ -132,9 +137,9 @@ def read_reference(task: Task, *, exact: bool, allowed: frozenset[Numbering]) ->
         raise BadReference("The task has no answer to compare with.")
     own = [text for text in texts if text != answer] or texts
     texts += read_aliases(task)
-    if len(texts[0]) > MAX_KEY_CHARS:
+    if len(texts[0]) > MAX_REFERENCE_CHARS:
         raise BadReference(
-            f"The answer has over {MAX_KEY_CHARS:,} characters. Give only the short, final answer."
+            f"The answer has over {MAX_REFERENCE_CHARS:,} characters. Give only the short, final answer."
         )
     given = read_choices(task)
     choices = given or listed_options(prompt_text(task))
@@ -149,7 +154,7 @@ def read_reference(task: Task, *, exact: bool, allowed: frozenset[Numbering]) ->
         right = choices[label]
         # Where only case tells two options apart, as with Co and CO, case counts.
         exact = exact or any(
-            text != right and normalise(text) == normalise(right) for text in choices.values()
+            text != right and _normalise(text) == _normalise(right) for text in choices.values()
         )
         aliases = [text for text in texts[1:] if text not in choices.values()]
         return Reference((right, *aliases), label, choices, exact)
@@ -211,21 +216,13 @@ def _by_name(own: list[str], texts: list[str], choices: dict[str, str]) -> froze
 
 
 def _right_label(texts: list[str], choices: dict[str, str]) -> str | None:
-    labelled = LABELLED.fullmatch(texts[0])
+    labelled = _LABELLED.fullmatch(texts[0])
     label, text = (labelled[1].upper(), labelled[2]) if labelled else ("", "")
-    if label in choices and normalise(text) in ("", normalise(choices[label])):
+    if label in choices and _normalise(text) in ("", _normalise(choices[label])):
         return label
     by_text = [label for label in choices if choices[label] in texts]
     by_text += [label for label in choices if Reference(tuple(texts)).is_right(choices[label])]
     return next(iter(by_text), None)
-
-
-# Answers and aliases, as people and public data sets write them in a cell.
-
-
-__all__ = ["BadReference", "listed_options", "read_aliases", "read_answers", "read_choices"]
-
-ALIAS_COLUMNS = ("aliases", "alias", "answer_aliases", "accepted_answers", "acceptable_answers", "synonyms")
 
 
 def read_answers(answer: str) -> list[str]:
@@ -262,8 +259,7 @@ def _aliases(cell: Any, column: str) -> list[str]:
     return cell_pieces(value)
 
 
-# One spelling for a short answer. Accents and symbols stay: `año` is not `ano`, and `C++` is not `C`.
-
+# One spelling for a short answer. Accents and symbols stay: `año` is not `ano`, and `C++` is not `C`
 
 _TYPOGRAPHY = str.maketrans("‘’ʼ“”„«»‐‑‒–−。", '\'\'\'"""""-----.', "\u00ad\u200b\u2060\ufeff\ufe0f")
 _POWER = re.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹⁻])")
@@ -280,29 +276,29 @@ _MARKDOWN = (
     r"|(.+) [✅✓✔]\ufe0f?"
     r"|\*\*([^*]+)|([^*]+)\*\*|[(\[{<]+(\w[^,()\[\]{}<>]*)[)\]}>]+|(?:[-*•>]|#{1,4}) +([^\d\s].*)"
 )
-_AROUND_A_KEY = re.compile(_QUOTING, re.DOTALL)
-_AROUND_A_REPLY = re.compile(f"{_QUOTING}|{_MARKDOWN}", re.DOTALL)
+_AROUND_A_REFERENCE = re.compile(_QUOTING, re.DOTALL)
+_AROUND_AN_ANSWER = re.compile(f"{_QUOTING}|{_MARKDOWN}", re.DOTALL)
 _MOST_LAYERS = 10
 
 
-def normalise(text: str) -> str:
+def _normalise(text: str) -> str:
     text = unicodedata.normalize("NFKC", _POWER.sub("^", text.replace("\\ ", " ")))  # Or 10² would be 102.
     text = _ARTICLE.sub("", " ".join(text.translate(_TYPOGRAPHY).casefold().split()))
     return _SPACING.sub(" ", _DOTS_AND_THOUSANDS.sub("", text))
 
 
-def layers(text: str, *, markdown: bool = True) -> Iterator[str]:
+def _layers(text: str, *, markdown: bool = True) -> Iterator[str]:
     """The text, and then the same with one more wrapper off each time: `**Paris**.`, `**Paris**`, ... `Paris`.
 
-    A key keeps its markdown, because `__init__` is not `init`.
+    A reference answer keeps its markdown, because `__init__` is not `init`.
     """
     text = text.strip()
     for _ in range(_MOST_LAYERS):
         yield text
-        wrapped = (_AROUND_A_REPLY if markdown else _AROUND_A_KEY).fullmatch(text)
+        wrapped = (_AROUND_AN_ANSWER if markdown else _AROUND_A_REFERENCE).fullmatch(text)
         if not wrapped or not (text := wrapped[wrapped.lastindex or 0].strip()):
             return
 
 
 def bare(text: str) -> str:
-    return [*layers(text)][-1]
+    return [*_layers(text)][-1]

@@ -1,12 +1,11 @@
-"""When are two answers the same? In reading order:
+"""The math verifier: is the final answer equal to the gold, which is the task's reference answer?
 
-extraction              finds the answer in a reply
-sentences, surroundings read a marked line, and what is attached to a box
-notation                gives it one spelling
-quantities, shapes      read numbers and units, and take lists and intervals apart
-comparison, algebra     decide, in this process and in a worker
-form                    what the question asks to be done, such as "factor"
-verifier                ties them together
+What can be settled in this process is, and the rest goes to workers that can be killed. The steps:
+
+extraction  finds the answer in a completion
+notation    gives it one spelling, and reads its number and unit
+comparison  compares lists, tuples, numbers and words, and checks the form that the question asks for
+algebra     compares expressions with SymPy, in a worker
 """
 
 import math
@@ -36,7 +35,7 @@ from rlvr_lab.verifiers.math.comparison import (
     nesting,
     read_question,
 )
-from rlvr_lab.verifiers.math.extraction import MAX_COMPLETION_CHARS, extract_answer
+from rlvr_lab.verifiers.math.extraction import MAX_COMPLETION_CHARS, TOO_LONG, extract_answer
 from rlvr_lab.verifiers.math.notation import (
     MAX_ANSWER_CHARS,
     is_undone_division,
@@ -47,48 +46,23 @@ from rlvr_lab.verifiers.math.notation import (
 from rlvr_lab.verifiers.score import Score, Status
 from rlvr_lab.verifiers.workers import Outcome, WorkerPool
 
-__all__ = ["MathVerifier", "extract_answer"]
+__all__ = ["MathVerifier", "extract_answer", "stop_workers"]
 
-
-# The math verifier: settle what can be settled here, and send the rest to workers that can be killed.
-
-
-_MAX_GOLD_WORDS = 7
-_DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
-_TERM = r"(?:[0-9]*+(?:\\pi(?![a-z])|\\sqrt\{[0-9]{1,9}\}|[a-z](?:\^\{[0-9]\})?)|[0-9]++)"
-_SURELY_READABLE = re.compile(rf"-?{_TERM}(?:[-+]{_TERM})*")  # Not worth starting a worker to find out.
-_DENIAL = re.compile(r"(?<![\\\w])(?:not|never|wrong|incorrect|false|impossible)\b")
 _POOL = WorkerPool("rlvr_lab.verifiers.math.algebra")
-_READABLE: set[str] = set()  # Golds that a worker has read.
 
 _Verdict = tuple[Status, str]
 _DIFFERS = "The answer differs from the gold."
 _PASS: _Verdict = ("pass", "The answer equals the gold.")
 
 
-def stop_workers() -> None:
-    """End the algebra workers now, and not when this process does. The next answer that needs them starts more."""
-    _POOL.close()
-
-
-class _NeedsAlgebra(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class _Gold:
-    text: str = ""
-    needs_algebra: bool = False
-    fault: str = ""
-
-
 @dataclass(frozen=True, kw_only=True)
 class MathVerifier(Verifier):
-    """Pays 1 when the reply's boxed or marked answer equals `task.answer`, and 0 otherwise.
+    """Rewards 1 when the completion's boxed or marked answer equals `task.answer`, and 0 otherwise.
 
-    last_number: also read a reply with no box or marker, by taking its last number.
-    timeout: the seconds of algebra that one answer may cost.
-    tolerance: the error allowed in a number, as a share of the gold. 0.01 is 1%, and 0 is exact.
+    Args:
+        last_number: Also read a completion with no box or marker, by taking its last number.
+        timeout: The seconds of algebra that one answer may cost.
+        tolerance: The error allowed in a number, as a share of the reference answer. 0.01 is 1%, and 0 is exact.
     """
 
     last_number: bool = False
@@ -144,14 +118,53 @@ class MathVerifier(Verifier):
 
     def _why_no_answer(self, completion: str) -> str:
         if len(completion) > MAX_COMPLETION_CHARS:
-            return f"The reply has over {MAX_COMPLETION_CHARS:,} characters, so it was not read."
+            return TOO_LONG
         wanted = "box, marked answer or number" if self.last_number else r"\boxed{...} or 'Answer: ...'"
-        return f"The reply commits to no {wanted}{' outside its thinking' if 'think>' in completion else ''}."
+        where = " outside its thinking" if "think>" in completion else ""
+        return f"The completion commits to no {wanted}{where}."
+
+
+def stop_workers() -> None:
+    """End the algebra workers now, and not when this process does. The next answer that needs them starts more."""
+    _POOL.close()
+
+
+def _without_question(completion: str, task: Task) -> str:
+    """Marked as the answer, "Write 3/20 as a decimal." would be read as a sentence that says 3/20."""
+    asked = (
+        task.prompt
+        if isinstance(task.prompt, str)
+        else "".join(str(m.get("content")) for m in task.prompt[-1:])
+    ).strip()
+    is_sentence = re.match(r"[A-Z][a-z]+:? ", asked) or (asked.endswith((".", "?")) and asked.count(" ") > 2)
+    return completion.replace(asked, "") if is_sentence else completion
+
+
+def _wants_a_bound(task: Task) -> bool:
+    """The question asks for a minimum or a maximum, and its answer is not itself a range."""
+    gold = _read_gold(_as_text(task.answer)).text
+    return asks_for_extreme(prompt_text(task)) and not re.search(r"[<>]|\\(?:[lg]e|infty)(?![a-z])", gold)
 
 
 def _score(status: Status, detail: str, answer: str | None) -> Score:
     reward = None if status == "error" else float(status == "pass")
     return Score(reward, status, answer and answer[:MAX_ANSWER_CHARS], detail)
+
+
+# Reading the gold
+
+_MAX_GOLD_WORDS = 7
+_DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+_TERM = r"(?:[0-9]*+(?:\\pi(?![a-z])|\\sqrt\{[0-9]{1,9}\}|[a-z](?:\^\{[0-9]\})?)|[0-9]++)"
+_SURELY_READABLE = re.compile(rf"-?{_TERM}(?:[-+]{_TERM})*")  # Not worth starting a worker to find out.
+_READABLE: set[str] = set()  # Golds that a worker has read.
+
+
+@dataclass(frozen=True)
+class _Gold:
+    text: str = ""
+    needs_algebra: bool = False
+    fault: str = ""
 
 
 def _as_text(gold: object) -> str:
@@ -197,7 +210,7 @@ def _unreadable(gold: str) -> str:
 
 
 def _algebra_faults(golds: set[str]) -> dict[str, str]:
-    """Every gold is read whatever the reply says, so that a broken task is an error for its whole group."""
+    """Every gold is read whatever the completion says, so that a broken task is an error for its whole group."""
     unseen = sorted(golds - _READABLE)
     faults = {}
     for gold, outcome in zip(
@@ -210,19 +223,24 @@ def _algebra_faults(golds: set[str]) -> dict[str, str]:
     return faults
 
 
+# Comparing an answer with it
+
+_DENIAL = re.compile(r"(?<![\\\w])(?:not|never|wrong|incorrect|false|impossible)\b")
+
+
+class _NeedsAlgebra(Exception):
+    pass
+
+
 def _ask_a_worker(gold: str, answer: str) -> NoReturn:
     raise _NeedsAlgebra
 
 
-def _wants_a_bound(task: Task) -> bool:
-    """The question asks for a minimum or a maximum, and its answer is not itself a range."""
-    gold = _read_gold(_as_text(task.answer)).text
-    return asks_for_extreme(prompt_text(task)) and not re.search(r"[<>]|\\(?:[lg]e|infty)(?![a-z])", gold)
-
-
 def _settled(gold: str, answer: str, tolerance: float, task: Task) -> _Verdict | None:
     """None if only algebra can say."""
-    verdict = _without_algebra(gold, answer, tolerance)
+    if len(answer) > MAX_ANSWER_CHARS:
+        return "fail", f"The answer has over {MAX_ANSWER_CHARS:,} characters."
+    verdict = _compare_here(gold, answer, tolerance)
     if answer == gold or (verdict and verdict != _PASS):
         return verdict
     question, answer = read_question(prompt_text(task)), normalise(answer)
@@ -230,12 +248,6 @@ def _settled(gold: str, answer: str, tolerance: float, task: Task) -> _Verdict |
         return "fail", COPIED
     why = left_undone(gold, answer, question)
     return ("fail", why) if why else verdict
-
-
-def _without_algebra(gold: str, answer: str, tolerance: float) -> _Verdict | None:
-    if len(answer) > MAX_ANSWER_CHARS:
-        return "fail", f"The answer has over {MAX_ANSWER_CHARS:,} characters."
-    return _compare_here(gold, answer, tolerance)
 
 
 @lru_cache(maxsize=16384)
@@ -261,21 +273,10 @@ def _why_not(gold: str, answer: str) -> str:
         return "The answer offers several things, and the gold is one."
     wanted, given = read_quantity(gold), read_quantity(answer)
     if wanted.value is not None and given.value is None:
-        return "The gold is a plain number and the answer is not. Arithmetic left undone does not pay."
+        return "The gold is a plain number and the answer is not. Arithmetic left undone does not count."
     if wanted.value is not None and wanted.value == given.value:
         return "The division is left undone." if is_undone_division(given.body) else "The units differ."
     return _DIFFERS
-
-
-def _without_question(completion: str, task: Task) -> str:
-    """Marked as the answer, "Write 3/20 as a decimal." would be read as a sentence that says 3/20."""
-    asked = (
-        task.prompt
-        if isinstance(task.prompt, str)
-        else "".join(str(m.get("content")) for m in task.prompt[-1:])
-    ).strip()
-    is_sentence = re.match(r"[A-Z][a-z]+:? ", asked) or (asked.endswith((".", "?")) and asked.count(" ") > 2)
-    return completion.replace(asked, "") if is_sentence else completion
 
 
 def _from_worker(outcome: Outcome) -> _Verdict:

@@ -16,8 +16,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 
-from rlvr_lab.verifiers.math import comparison as shapes
-from rlvr_lab.verifiers.math.comparison import Comparison, expressions
+from rlvr_lab.verifiers.math.comparison import THOUSANDS, Comparison, expressions, relation
 
 Expr = Any
 _DIGITS = 1200  # More than the longest decimal that an answer can hold.
@@ -43,7 +42,7 @@ def _parse(text: str) -> Expr:
     """The expression as written, with nothing worked out."""
     if _MISREAD.search(re.sub(r"(?<=[A-Za-z])_\w", " _ ", text)):
         raise ValueError("The parser would drop or misread part of this.")
-    text = shapes.THOUSANDS.sub(lambda match: match[0].replace(",", ""), text).replace("°", r"^\circ")
+    text = THOUSANDS.sub(lambda match: match[0].replace(",", ""), text).replace("°", r"^\circ")
     text = re.sub(r"(?<![\d.^_])(\d+) ?(\\frac\{\d+\}\{\d+\})", r"(\1+\2)", text).replace(r"\cr", "\\\\")
     # The parser takes x(x+1) for a function call, and the d of `ad + da` for a differential.
     text = re.sub(
@@ -120,7 +119,7 @@ def _same_expression(gold_text: str, answer_text: str, *, tolerance: float) -> b
 
 def _same_relation(gold_text: str, answer_text: str) -> bool:
     """The same, but for moving terms across and scaling both sides."""
-    (golds, signs), (answers, answer_signs) = shapes.relation(gold_text), shapes.relation(answer_text)
+    (golds, signs), (answers, answer_signs) = relation(gold_text), relation(answer_text)
     if signs != answer_signs:
         return False
     for i, sign in enumerate(signs):
@@ -249,7 +248,7 @@ def compare(
 
 
 def warm_up() -> None:
-    """SymPy and the parser load much of themselves on first use. No answer should pay for that."""
+    """SymPy and the parser load much of themselves on first use. No answer is charged for that."""
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that we keep the time ourselves.
     _same_expression(r"\frac{(x+1)^{2}}{\sqrt{2}}", r"\frac{\sqrt{2}}{2}(x^{2}+2x+1)", tolerance=0)
     _same_expression(r"\tan x", r"\frac{\sin x}{\cos x}", tolerance=0)

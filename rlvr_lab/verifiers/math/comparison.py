@@ -1,6 +1,7 @@
-"""Is this answer the gold? Shapes, numbers and words are settled here, and expressions in `algebra`.
+"""Is this answer the gold (the reference answer), and is it in the form that the question asks for?
 
-The gold always comes first: its shape says how the answer is read, and how far it must be worked out.
+Lists, tuples, numbers and words are settled here, and expressions in `algebra`. The gold always comes first:
+its shape says how the answer is read, and how far it must be worked out.
 """
 
 import math
@@ -50,15 +51,15 @@ class Comparison:
             if mixed := _SPOKEN_MIXED_NUMBER.fullmatch(answer):
                 return self.same(gold, f"{mixed[1]} {mixed[2]}")
             return self._one_thing_in_parts(golds[0], answers)
-        names = {named_value(member)[0] for member in golds} - {None}
+        names = {_named_value(member)[0] for member in golds} - {None}
         if len(names) > 1 and "=" not in answer:  # For `x = 1, y = 2`, only the order says which is which.
-            return self._in_order(golds, (bracketed(answer) or ("", answers))[1])
+            return self._in_order(golds, (_bracketed(answer) or ("", answers))[1])
         return self._in_any_order(golds, answers)
 
     def _one_thing_in_parts(self, gold: str, answers: list[str]) -> bool:
         """`x = 2, y = 5` for a point, or `0.5 or 1/2` for a half. Anything else is a hedge."""
-        names, values = zip(*map(named_value, answers), strict=True)
-        point = bracketed(named_value(gold)[1])
+        names, values = zip(*map(_named_value, answers), strict=True)
+        point = _bracketed(_named_value(gold)[1])
         if point and point[0] == "()" and None not in names and len(set(names)) == len(names):
             return self._in_order(point[1], [value for _, value in sorted(zip(names, values, strict=True))])
         return len(set(answers)) > 1 and all(self._same_member(gold, answer) for answer in answers)
@@ -81,26 +82,26 @@ class Comparison:
     def _same_member(self, gold: str, answer: str) -> bool:
         if squeeze(gold) == squeeze(answer):
             return True
-        gold_name, gold_value = named_value(gold)
-        name, value = named_value(answer)
+        gold_name, gold_value = _named_value(gold)
+        name, value = _named_value(answer)
         if {gold_name, name} == {"y", "f(x)"}:
             name = gold_name
         if relation(gold_value)[1]:
             return bool(relation(answer)[1]) and self.same_relation(gold, answer)
         if relation(value)[1] or (gold_name and name and gold_name != name):
             sides, signs = relation(answer)
-            if gold_name and signs == ["="] and "=" in gold and has_variable(gold_value):
+            if gold_name and signs == ["="] and "=" in gold and _has_variable(gold_value):
                 return self.same_relation(gold, answer)  # The same line or curve, arranged another way.
             asked_for = not gold_name and signs == ["="] and _SUM_OF_NAMES.fullmatch(sides[0])
-            return bool(asked_for) and not has_variable(gold) and self.same(gold, sides[1])
+            return bool(asked_for) and not _has_variable(gold) and self.same(gold, sides[1])
         if (gold_value, value) != (gold, answer):
             return self.same(gold_value, value)
-        golds, answers = union_parts(gold), union_parts(answer)
+        golds, answers = _union_parts(gold), _union_parts(answer)
         if len(golds) > 1 or len(answers) > 1:
             return self._in_any_order(golds, answers)
         if _is_set(gold) or _is_set(answer):
             return _is_set(gold) and _is_set(answer) and self.same(gold, answer)
-        wanted, given = bracketed(gold), bracketed(answer)
+        wanted, given = _bracketed(gold), _bracketed(answer)
         if wanted and given:
             column_as_tuple = wanted[0] == str([1] * len(wanted[1])) and given[0] == "()"
             return (wanted[0] == given[0] or column_as_tuple) and self._in_order(wanted[1], given[1])
@@ -136,9 +137,9 @@ class Comparison:
 def expressions(gold: str) -> Iterator[str]:
     """The parts of a gold that only algebra can read. Numbers and words have none."""
     for member in _members(gold):
-        value = named_value(member)[1]
+        value = _named_value(member)[1]
         sides, signs = relation(value)
-        parts = sides if signs else (bracketed(value) or ("", union_parts(value)))[1]
+        parts = sides if signs else (_bracketed(value) or ("", _union_parts(value)))[1]
         if parts != [gold]:
             for part in parts:
                 yield from expressions(part)
@@ -163,9 +164,9 @@ def _members(text: str) -> list[str]:
     r"""As `shapes.list_members`, but `x < 2 or x > 3` is one union, and `x = \{1, 2\}` two values."""
     members = list_members(text)
     if len(members) == 1:
-        value = named_value(members[0])[1]
+        value = _named_value(members[0])[1]
         return list_members(value) if _is_set(value) and value != members[0] else members
-    names, values = zip(*map(named_value, members), strict=True) if members else ((), ())
+    names, values = zip(*map(_named_value, members), strict=True) if members else ((), ())
     if " or " in text and len(set(names)) == 1 and names[0] and "=" not in text:
         return [rf"{names[0]} \in " + r" \cup ".join(values)]
     return members
@@ -216,8 +217,7 @@ def _as_expression(quantity: Quantity) -> str:
     return quantity.body if value is None else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
-# Taking normalised answers apart: lists, sets, tuples, intervals, matrices and relations.
-
+# Taking a normalised answer apart: lists, sets, tuples, intervals, matrices and relations
 
 THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})++(?!,?\d)")
 _SEPARATOR = re.compile(r"[,;] ?(?:(?:and|or) )?| (?:and|or) ")
@@ -237,7 +237,7 @@ _NAME = re.compile(
 )
 
 
-def split(text: str, separator: re.Pattern[str]) -> list[str]:
+def _split_outside_brackets(text: str, separator: re.Pattern[str]) -> list[str]:
     """Like `separator.split`, but only outside brackets."""
     parts, start, seen, depth = [], 0, 0, 0
     for match in separator.finditer(text):
@@ -259,7 +259,7 @@ def list_members(text: str, *, thousands: bool = True) -> list[str]:
         thousands = thousands and ", " in text
     if thousands:  # Hidden from the split, then put back: inside brackets these commas do separate.
         text = THOUSANDS.sub(lambda match: match[0].replace(",", "\0"), text)
-    items = [item.replace("\0", ",") for item in split(text, _SEPARATOR)]
+    items = [item.replace("\0", ",") for item in _split_outside_brackets(text, _SEPARATOR)]
     return [signed for item in items for signed in _both_signs(item)]
 
 
@@ -272,32 +272,34 @@ def _both_signs(text: str) -> list[str]:
     ]
 
 
-def bracketed(text: str) -> tuple[str, list[str]] | None:
+def _bracketed(text: str) -> tuple[str, list[str]] | None:
     """A tuple, interval or matrix: its outline, such as `[)` or the row lengths, and its entries in order."""
     if (matrix := _MATRIX.fullmatch(text)) and r"\begin" not in matrix[2]:
         rows = [row.split("&") for row in matrix[2].split(r"\cr") if row.strip()]
         return str([len(row) for row in rows]), [entry.strip() for row in rows for entry in row]
     if text.startswith(("(", "[")) and closing(text, 0) == len(text) - 1:
-        entries = split(text[1:-1], re.compile(", " if THOUSANDS.search(text) and ", " in text else ","))
+        entries = _split_outside_brackets(
+            text[1:-1], re.compile(", " if THOUSANDS.search(text) and ", " in text else ",")
+        )
         if len(entries) > 1:
             return text[0] + text[-1], entries
     return None
 
 
-def union_parts(text: str) -> list[str]:
-    return split(text, re.compile(r"\\cup(?![a-z])"))
+def _union_parts(text: str) -> list[str]:
+    return _split_outside_brackets(text, re.compile(r"\\cup(?![a-z])"))
 
 
 def relation(text: str) -> tuple[list[str], list[str]]:
     """The sides of a chain of relations, and the signs between them. `a > b` comes back as `b < a`."""
-    parts = split(text, _RELATION)
+    parts = _split_outside_brackets(text, _RELATION)
     sides, signs = parts[::2], parts[1::2]
     if signs and all(sign in _FLIPPED for sign in signs):
         return sides[::-1], [_FLIPPED[sign] for sign in reversed(signs)]
     return sides, signs
 
 
-def named_value(text: str) -> tuple[str | None, str]:
+def _named_value(text: str) -> tuple[str | None, str]:
     r"""`x = 14`, `x \in [1, 6)` and `1 \le x < 6` as a name and a value. `3 \times 4 = 12` is just 12."""
     sides, signs = relation(text)
     if not signs or QUALIFIER.search(sides[0]):
@@ -311,19 +313,19 @@ def named_value(text: str) -> tuple[str | None, str]:
     if set(signs) <= {"=", r"\in", r"\approx"}:
         if _NAME.fullmatch(sides[0]):
             return squeeze(sides[0]), sides[-1]
-        if len(sides) == 2 and re.fullmatch("[A-Za-z]", sides[1]) and not has_variable(sides[0]):
+        if len(sides) == 2 and re.fullmatch("[A-Za-z]", sides[1]) and not _has_variable(sides[0]):
             return sides[1], sides[0]
-        if not any(has_variable(_NOT_ALGEBRA.sub("", side)) for side in sides):
+        if not any(_has_variable(_NOT_ALGEBRA.sub("", side)) for side in sides):
             return None, sides[-1]
     return None, text
 
 
-def has_variable(text: str) -> bool:
+def _has_variable(text: str) -> bool:
     return bool(re.search("[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", text)))
 
 
 def _as_interval(sides: list[str], signs: list[str]) -> tuple[str, str] | None:
-    unknowns = [i for i, side in enumerate(sides) if has_variable(side) or side == r"\theta"]
+    unknowns = [i for i, side in enumerate(sides) if _has_variable(side) or side == r"\theta"]
     if len(unknowns) != 1 or not re.fullmatch(r"[A-Za-z]|\\theta", sides[unknowns[0]]):
         return None
     if len(sides) == 2:
@@ -337,8 +339,7 @@ def _as_interval(sides: list[str], signs: list[str]) -> tuple[str, str] | None:
     return sides[1], f"{left}{sides[0]}, {sides[2]}{right}"
 
 
-# What a question asks to be done to an expression. Algebra alone calls the question equal to its own answer.
-
+# The form that a question asks for, such as "factor". Algebra alone calls the question equal to its own answer
 
 COPIED = "The answer is copied from the question, not worked out."
 _MOST_PIECES = 12
@@ -375,11 +376,6 @@ class Question:
     """Its expressions, normalised."""
 
 
-def asks_for_extreme(question: str) -> bool:
-    """Then "at least 4" states a minimum, and is not a range."""
-    return bool(_EXTREME.search(question))
-
-
 @lru_cache(maxsize=4096)
 def read_question(text: str) -> Question:
     asks = frozenset(verb for verb, words in _VERBS.items() if re.search(words, text, re.IGNORECASE))
@@ -388,6 +384,11 @@ def read_question(text: str) -> Question:
         pieces += [part for piece in pieces for part in _PROSE.split(piece)]
     found = dict.fromkeys(normalise(piece) for piece in pieces if len(piece) <= MAX_ANSWER_CHARS)
     return Question(asks, tuple(filter(None, found)))
+
+
+def asks_for_extreme(question: str) -> bool:
+    """Then "at least 4" states a minimum, and is not a range."""
+    return bool(_EXTREME.search(question))
 
 
 def expressions_in(question: Question) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
-r"""Finding the answer that a reply commits to.
+"""Finding the answer that a completion commits to.
 
-Each box and each marked line is a claim. The last claim is the answer. Claims that stand side by side are one
-answer, a list, so offering several never pays for one of them. Time is linear in the length of the reply.
+Each box and each marked line is a claim, and the last claim is the answer. Claims that stand side by side are one
+answer, a list, so offering several never earns the reward for one. Time is linear in the completion's length.
 """
 
 import re
@@ -11,22 +11,106 @@ from dataclasses import dataclass
 
 from rlvr_lab.verifiers.math.notation import (
     ALTERNATIVE,
+    FUNCTIONS,
     MAX_ANSWER_CHARS,
     NEGATION,
-    NUMBER,
+    QUALIFIER,
     SCALES,
-    is_placeholder,
     normalise,
-    read_line,
     squeeze,
 )
 
 MAX_COMPLETION_CHARS = 1_000_000
+TOO_LONG = f"The completion has over {MAX_COMPLETION_CHARS:,} characters, so it was not read."
 MAX_CLAIMS = 50  # Of each kind, counted from the end.
 _NEARBY = 200  # How many characters around a claim can change its meaning.
 
+END_TOKEN = re.compile(r"<\|\w+\|>|</s>|<end_of_turn>|<eos>|<｜end▁of▁sentence｜>")
+_AT_THE_END = re.compile(rf"(?:(?:{END_TOKEN.pattern})\s*)+\Z")
 _THINK = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)}])[-−])?(?:\\?\$)?"
+    r"(?:\\[dt]?frac\{\d{1,50}\}\{\d{1,50}\}|(?:\d++(?:(?:,|\{,\})\d{3}(?!\d))*+(?:\.\d++)?|(?<![\w.])\.\d++)"
+    r"(?:(?: \d{1,9})?/\d++|:\d\d(?: ?[ap]\.?m\b)?|e-?\d++)?)"
+    rf"(?: ?\\?%| (?:percent|{'|'.join(SCALES)})\b)?"
+)
+
+
+@dataclass(frozen=True)
+class Claim:
+    start: int
+    end: int
+    text: str | None  # None for a box that never closes.
+
+
+def extract_answer(completion: str, *, last_number: bool = False, extreme: bool = False) -> str | None:
+    r"""The final answer of a completion: a `\boxed{}`, `<answer>` tags, or what follows `Answer:`, `####` or `A:`.
+
+    Returns None when there is no answer, or the completion has over a million characters.
+
+    Args:
+        completion: What the model wrote. Nothing inside `<think>` counts.
+        last_number: With no box or marker, take the last number.
+        extreme: The question asks for a minimum or a maximum, so "at least 4" gives 4.
+    """
+    if len(completion) > MAX_COMPLETION_CHARS:
+        return None
+    completion = outside_thinking(completion)
+    answer = _committed_answer(completion, extreme)
+    if answer is None and last_number:
+        return next((match[0] for match in deque(_NUMBER.finditer(completion), maxlen=1)), None)
+    return answer
+
+
+def outside_thinking(completion: str) -> str:
+    """The completion without its `<think>` blocks. It is empty if the last one never closes."""
+    kept: list[str] = []
+    position, thinking = 0, False
+    for tag in _THINK.finditer(completion):
+        if tag[1] and not thinking:  # The chat template opened this block.
+            kept.clear()
+        elif not thinking:
+            kept.append(completion[position : tag.start()])
+        position, thinking = tag.end(), not tag[1]
+    return "" if thinking else "\n".join([*kept, completion[position:]])
+
+
+def without_end_tokens(completion: str) -> str:
+    """A completion decoded with its special tokens ends with one, which is no part of what the model wrote."""
+    text = completion.rstrip()
+    found = _AT_THE_END.search(text, max(0, len(text) - 100))
+    return text[: found.start()] if found else completion
+
+
+def _committed_answer(completion: str, extreme: bool) -> str | None:
+    boxes = find_boxes(completion)
+    claims = sorted([*boxes, *_marked_lines(completion, boxes)], key=lambda claim: claim.start)
+    claims = [claim for claim in claims if not _is_denied(completion, claim)]
+    if not claims or claims[-1].text is None:  # Cut off while it gave its last word.
+        return None
+    group = [claims.pop()]
+    while claims and _side_by_side(completion[claims[-1].end : group[0].start]):
+        group.insert(0, claims.pop())
+    texts = [claim.text for claim in group if claim.text]
+    if len(texts) > 1 and all(len(text) <= MAX_ANSWER_CHARS for text in texts):
+        texts = list({squeeze(normalise(text)): text for text in texts}.values())
+    answer = ", ".join(texts)
+    before = _before(completion, group[0])
+    after = completion[group[-1].end : group[-1].end + _NEARBY]
+    if is_box := completion[group[0].start] == "\\":
+        answer = _with_surroundings(before, answer, after)
+    lead = before if is_box else before.rpartition("\n")[2]
+    answer = _as_bound(lead, answer, after, extreme=extreme) or answer
+    if "or" in before and (other := _OTHER_BEFORE.search(before)):
+        answer = f"{other[1]} or {answer}"
+    if other := _OTHER_AFTER.match(completion, group[-1].end, group[-1].end + _NEARBY):
+        answer = f"{answer} or {other[1]}"
+    return answer
+
+
+# Claims: boxes and marked lines
+
+BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])")
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)(?: ?(\{)| ([^\s${}]{1,40}))|\\[\\{}]|[{}]")
 _MARKER = re.compile(
     r"(?:(?:\bAnswer|\bANSWER|(?i:\bfinal answer|\banswer is)|(?:^|(?<=[.!,*] )|(?<=\*))answer)"
@@ -40,6 +124,121 @@ _MARKER = re.compile(
 _MARKER_HINT = re.compile(r"nswer|NSWER|A[:*]|####")  # Part of every marker, and far quicker to find.
 _LINE = re.compile(r"\s*+(\\\[.{1,1000}?\\\]|\$\$.{1,1000}?\$\$|[^\n]*+)", re.DOTALL)
 _HEADING = re.compile(r"[* ]*(?:\d+[.)] +[*A-Za-z]|[A-Za-z]+:? +\S)")
+
+
+def find_boxes(completion: str) -> list[Claim]:
+    """The outermost boxes that hold something, in one pass over the braces."""
+    first = BOX.search(completion)
+    if not first:
+        return []
+    found: list[tuple[int, int, int, int]] = []  # Where the box starts and ends, and where its content does.
+    stack: list[re.Match[str]] = []
+    for token in _BOX_OR_BRACE.finditer(completion, first.start()):
+        if token[1] or token[0] == "{":
+            stack.append(token)
+        elif token[2]:
+            found.append((token.start(), token.end(), *token.span(2)))
+        elif token[0] == "}" and stack and (opening := stack.pop())[1]:
+            while found and found[-1][0] > opening.start():
+                found.pop()
+            found.append((opening.start(), token.end(), opening.end(), token.start()))
+    texts = ((start, end, completion[left:right].strip()) for start, end, left, right in found[-MAX_CLAIMS:])
+    boxes = [Claim(start, end, text) for start, end, text in texts if not is_placeholder(text)]
+    unclosed = [Claim(token.start(), token.end(), None) for token in stack[-MAX_CLAIMS:] if token[1]]
+    return boxes + unclosed
+
+
+def _marked_lines(completion: str, boxes: list[Claim]) -> Iterator[Claim]:
+    hint = _MARKER_HINT.search(completion)
+    if not hint:
+        return
+    markers = list(deque(_MARKER.finditer(completion, max(0, hint.start() - 20)), maxlen=MAX_CLAIMS))
+    for marker, stop in zip(markers, [*(m.start() for m in markers[1:]), len(completion)], strict=False):
+        found = _LINE.match(completion, marker.end(), stop)
+        assert found  # The pattern matches the empty string.
+        line, end = found[1].strip(), found.end()
+        if any(box.start < end and marker.start() < box.end for box in boxes) or BOX.search(line):
+            continue  # The box speaks for this line.
+        if marker["hashes"] and _HEADING.match(line[:_NEARBY]):
+            continue
+        if marker[0].strip("* :") == "A" and completion[end : end + 8].lstrip("\r\n* ").startswith("B"):
+            continue  # The first of a list of choices.
+        line, end = _with_lines_below(completion, line, end, stop)
+        text = _read_line(line)
+        # After a box, "Answer: see above" is a remark and "#### Check" is a heading.
+        if text and not (boxes and not re.search(r"\d|\\|^\W*\w\W*$", text[:_NEARBY])):
+            yield Claim(marker.start(), end, text)
+
+
+def _with_lines_below(completion: str, line: str, end: int, stop: int) -> tuple[str, int]:
+    """A column of values under a marker is a list, not its first row."""
+    column = re.match(r"(?:\r?\n[-* ]*\d[\d.,/]* *(?=\r?\n|$))+", completion[end : min(stop, end + _NEARBY)])
+    if not column:
+        return line, end
+    rows = (re.sub(r"^[-*] ", "", row.strip()) for row in [line, *column[0].strip().splitlines()])
+    return ", ".join(dict.fromkeys(rows)), end + column.end()
+
+
+# The line after a marker, which may be a bare value or a sentence such as "Tom has 12 apples"
+
+_DECORATION = re.compile(
+    r"</?(?:number|answer)>|<\|\w+\|>|</s>|(?<![\w)])\*\*|\*\*(?![\w(])|__|`", re.IGNORECASE
+)
+_ASIDE = re.compile(
+    r"(?<![ap]\.m)(?<!Mrs)(?<!\b[MD][rs])[.!] +(?=[A-Z])|,? (?:because|since|which)\b"
+    r"|(?<=[\w%$]) \((?=[A-Za-z]{2}|\d+ ?[-+*/x×])"
+)
+_SECOND_THOUGHT = re.compile(rf"\b(?:{ALTERNATIVE}|{NEGATION}|no|wait|actually)\b", re.IGNORECASE)
+_OPENS_WITH_WORD = re.compile(rf"(?!(?:{FUNCTIONS})\b)(?:[A-Za-z][a-z'’]+|I|A)[,:.]? +(?![-+*/=<>^] )")
+_VALUE_THEN_CLAUSE = re.compile(r"([-$\d.,]+ [A-Za-z ]+?|[-$\d.,]+?)(?:,| and| -) [a-z]{2}[A-Za-z ,']*")
+_MATHS = re.compile(r"\$\$?(?! )([^$]+?)(?<! )\$\$?(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
+
+
+def _read_line(line: str) -> str | None:
+    """The answer that a marked line gives, or None if it gives none.
+
+    A hedge is returned whole. It is an answer, and a wrong one, so nothing falls back on one of its numbers.
+    """
+    if len(line) > MAX_ANSWER_CHARS:
+        return line
+    line = _DECORATION.sub("", line).strip()
+    if (aside := _ASIDE.search(line)) and not _SECOND_THOUGHT.search(line, aside.start()):
+        line = line[: aside.start()]
+    line = re.sub(r"(?<!\.)\.$|(?<=[A-Za-z]{2})!$|[,;]$", "", line.strip()).strip()
+    if wrapped := re.fullmatch(r"\*([^*]+)\*|_([^_]+)_|<([^<>]+)>|\"([^\"]+)\"|'([^']+)'", line):
+        line = wrapped[wrapped.lastindex or 0]
+    if is_placeholder(line) or line.endswith(":"):
+        return None
+    answer = _read_sentence(line) if _OPENS_WITH_WORD.match(line) else line
+    clause = _VALUE_THEN_CLAUSE.fullmatch(answer or "")
+    return clause[1] if clause and not QUALIFIER.search(clause[0]) else answer
+
+
+def is_placeholder(text: str) -> bool:
+    """An empty slot, or the instruction's own stand-in for an answer."""
+    words = re.findall(r"[^\W_]+|[∞∅]|\\\{", re.sub(r"\\(?:text|phantom|q?quad|l?dots)\b", "", text.lower()))
+    return all(word in ("number", "answer", "your", "final", "here") for word in words)
+
+
+def _read_sentence(sentence: str) -> str | None:
+    spans = [match[match.lastindex or 0] for match in _MATHS.finditer(sentence)]
+    words = _MATHS.sub(" ", sentence)
+    numbers = list(_NUMBER.finditer(words))
+    if not spans and not numbers:
+        return sentence if len(sentence.split()) <= 4 else None  # "No real solutions", but not a preamble.
+    if QUALIFIER.search(words) or "?" in words:
+        return sentence
+    if len(spans) == 1 and not numbers:
+        return spans[0]
+    if not spans and "=" in sentence:
+        return sentence.rpartition("=")[2].strip() or None
+    if not spans and len(numbers) == 1:
+        before, value = words[: numbers[0].start()], words[numbers[0].start() :]
+        return value if re.fullmatch(r"[A-Za-z'’,:. ]* [~≈£€]?", before) else sentence
+    return None
+
+
+# Denials and hedges around a claim
 
 _CLOSERS = r"(?:[\s$*,(]|\\[()\[\], ]|\\q?quad|\\text\{|\})*+"
 _DENIED = re.compile(
@@ -74,136 +273,21 @@ _MOVES_ON = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Claim:
-    start: int
-    end: int
-    text: str | None  # None for a box that never closes.
+def _before(completion: str, claim: Claim) -> str:
+    return completion[max(0, claim.start - 60) : claim.start]
 
 
-def extract_answer(completion: str, *, last_number: bool = False, extreme: bool = False) -> str | None:
-    r"""The answer in a reply: a `\boxed{}`, `<answer>` tags, or what follows `Answer:`, `####` or `A:`.
-
-    With `last_number`, a reply that has neither gives its last number. Nothing inside `<think>` counts.
-    `extreme` says that the question asks for a minimum or a maximum, so that "at least 4" gives 4.
-    Returns None when there is no answer, or the reply has over a million characters.
-    """
-    if len(completion) > MAX_COMPLETION_CHARS:
-        return None
-    reply = outside_thinking(completion)
-    answer = _committed_answer(reply, extreme)
-    if answer is None and last_number:
-        return next((match[0] for match in deque(NUMBER.finditer(reply), maxlen=1)), None)
-    return answer
-
-
-def outside_thinking(completion: str) -> str:
-    """The reply without its `<think>` blocks. It is empty if the last one never closes."""
-    kept: list[str] = []
-    position, thinking = 0, False
-    for tag in _THINK.finditer(completion):
-        if tag[1] and not thinking:  # The chat template opened this block.
-            kept.clear()
-        elif not thinking:
-            kept.append(completion[position : tag.start()])
-        position, thinking = tag.end(), not tag[1]
-    return "" if thinking else "\n".join([*kept, completion[position:]])
-
-
-def _committed_answer(reply: str, extreme: bool) -> str | None:
-    boxes = find_boxes(reply)
-    claims = sorted([*boxes, *_marked_lines(reply, boxes)], key=lambda claim: claim.start)
-    claims = [claim for claim in claims if not _is_denied(reply, claim)]
-    if not claims or claims[-1].text is None:  # Cut off while it gave its last word.
-        return None
-    group = [claims.pop()]
-    while claims and _side_by_side(reply[claims[-1].end : group[0].start]):
-        group.insert(0, claims.pop())
-    texts = [claim.text for claim in group if claim.text]
-    if len(texts) > 1 and all(len(text) <= MAX_ANSWER_CHARS for text in texts):
-        texts = list({squeeze(normalise(text)): text for text in texts}.values())
-    answer = ", ".join(texts)
-    before = _before(reply, group[0])
-    after = reply[group[-1].end : group[-1].end + _NEARBY]
-    if is_box := reply[group[0].start] == "\\":
-        answer = with_surroundings(before, answer, after)
-    lead = before if is_box else before.rpartition("\n")[2]
-    answer = as_bound(lead, answer, after, extreme=extreme) or answer
-    if "or" in before and (other := _OTHER_BEFORE.search(before)):
-        answer = f"{other[1]} or {answer}"
-    if other := _OTHER_AFTER.match(reply, group[-1].end, group[-1].end + _NEARBY):
-        answer = f"{answer} or {other[1]}"
-    return answer
-
-
-def find_boxes(reply: str) -> list[Claim]:
-    """The outermost boxes that hold something, in one pass over the braces."""
-    first = _BOX.search(reply)
-    if not first:
-        return []
-    found: list[tuple[int, int, int, int]] = []  # Where the box starts and ends, and where its content does.
-    stack: list[re.Match[str]] = []
-    for token in _BOX_OR_BRACE.finditer(reply, first.start()):
-        if token[1] or token[0] == "{":
-            stack.append(token)
-        elif token[2]:
-            found.append((token.start(), token.end(), *token.span(2)))
-        elif token[0] == "}" and stack and (opening := stack.pop())[1]:
-            while found and found[-1][0] > opening.start():
-                found.pop()
-            found.append((opening.start(), token.end(), opening.end(), token.start()))
-    texts = ((start, end, reply[left:right].strip()) for start, end, left, right in found[-MAX_CLAIMS:])
-    boxes = [Claim(start, end, text) for start, end, text in texts if not is_placeholder(text)]
-    unclosed = [Claim(token.start(), token.end(), None) for token in stack[-MAX_CLAIMS:] if token[1]]
-    return boxes + unclosed
-
-
-def _marked_lines(reply: str, boxes: list[Claim]) -> Iterator[Claim]:
-    hint = _MARKER_HINT.search(reply)
-    if not hint:
-        return
-    markers = list(deque(_MARKER.finditer(reply, max(0, hint.start() - 20)), maxlen=MAX_CLAIMS))
-    for marker, stop in zip(markers, [*(m.start() for m in markers[1:]), len(reply)], strict=False):
-        found = _LINE.match(reply, marker.end(), stop)
-        assert found  # The pattern matches the empty string.
-        line, end = found[1].strip(), found.end()
-        if any(box.start < end and marker.start() < box.end for box in boxes) or _BOX.search(line):
-            continue  # The box speaks for this line.
-        if marker["hashes"] and _HEADING.match(line[:_NEARBY]):
-            continue
-        if marker[0].strip("* :") == "A" and reply[end : end + 8].lstrip("\r\n* ").startswith("B"):
-            continue  # The first of a list of choices.
-        line, end = _with_lines_below(reply, line, end, stop)
-        text = read_line(line)
-        # After a box, "Answer: see above" is a remark and "#### Check" is a heading.
-        if text and not (boxes and not re.search(r"\d|\\|^\W*\w\W*$", text[:_NEARBY])):
-            yield Claim(marker.start(), end, text)
-
-
-def _with_lines_below(reply: str, line: str, end: int, stop: int) -> tuple[str, int]:
-    """A column of values under a marker is a list, not its first row."""
-    column = re.match(r"(?:\r?\n[-* ]*\d[\d.,/]* *(?=\r?\n|$))+", reply[end : min(stop, end + _NEARBY)])
-    if not column:
-        return line, end
-    rows = (re.sub(r"^[-*] ", "", row.strip()) for row in [line, *column[0].strip().splitlines()])
-    return ", ".join(dict.fromkeys(rows)), end + column.end()
-
-
-def _before(reply: str, claim: Claim) -> str:
-    return reply[max(0, claim.start - 60) : claim.start]
-
-
-def _is_denied(reply: str, claim: Claim) -> bool:
-    before = _before(reply, claim)
+def _is_denied(completion: str, claim: Claim) -> bool:
+    before = _before(completion, claim)
     same_line = before.rpartition("\n")[2]
-    is_box = reply[claim.start] == "\\"
+    is_box = completion[claim.start] == "\\"
     if not is_box and re.search(r"(?i)\b(?:wrong|incorrect) $", same_line):
         return True
     if not is_box and same_line.rstrip().endswith(","):  # "I did not, Answer: 5" denies nothing.
         return False
     if _DENIED.search(same_line) or _DENIED_ABOVE.search(before):
         return True
-    return bool(_RETRACTED.match(reply, claim.end, claim.end + _NEARBY))
+    return bool(_RETRACTED.match(completion, claim.end, claim.end + _NEARBY))
 
 
 def _side_by_side(gap: str) -> bool:
@@ -219,8 +303,7 @@ def _side_by_side(gap: str) -> bool:
     return not earlier or bool(_HEDGE.search(sentence))
 
 
-# What is attached to a box. `\boxed{4}\sqrt{3}` and `\boxed{4} million` do not say 4.
-
+# What is attached to a box. `\boxed{4}\sqrt{3}` and `\boxed{4} million` do not say 4
 
 _MEASURES = (
     r"[mck]m|(?:milli|centi|kilo)?(?:met(?:er|re)|gram|lit(?:er|re))|inch(?:es)?|f(?:ee|oo)?t|yard|mile|"
@@ -260,29 +343,7 @@ _WORDS_BEFORE = re.compile(
 )
 
 
-def as_bound(before: str, claimed: str, after: str, *, extreme: bool) -> str | None:
-    r"""The inequality in which a claim stands: `x > \boxed{4}` says that x is not 4.
-
-    With `extreme`, a bound that includes its end is how a minimum or a maximum is stated, and gives None.
-    """
-    if found := _SIGN_BEFORE.search(_TAG.sub("\n", before)[-24:]):
-        name, sign = found[1] if found[1].isalpha() else "x", _plain(found[2])
-    elif words := _WORDS_BEFORE.search(before[-40:]):
-        extreme = extreme or bool(_STATES_A_LIMIT.search(before[-40:], 0, words.start()))
-        name, sign = "x", (r"\ge", r"\le", ">", "<")[(words.lastindex or 1) - 1]
-    elif mirrored := _SIGN_AFTER.match(after):
-        name, sign = mirrored[2], _plain(mirrored[1]).translate(str.maketrans("<>lg", "><gl"))
-    else:
-        return None
-    return None if extreme and sign not in "<>" else f"{name} {sign} {claimed}"
-
-
-def _plain(sign: str) -> str:
-    is_less = bool(re.search(r"[<≤]|\\l", sign))
-    return (">", "<")[is_less] if sign in ("<", ">", r"\lt", r"\gt") else (r"\ge", r"\le")[is_less]
-
-
-def with_surroundings(before: str, boxed: str, after: str) -> str:
+def _with_surroundings(before: str, boxed: str, after: str) -> str:
     """The box's content, with the sign, maths, scale or unit that is written against it."""
     if before.endswith("-") and re.search(r"(?:^|[=$] ?|is )-$", before):
         return f"-({boxed})"
@@ -294,3 +355,25 @@ def with_surroundings(before: str, boxed: str, after: str) -> str:
     if (words := _WORDS_AFTER.match(after)) and (words[1] or _PLAIN_NUMBER.fullmatch(boxed)):
         return f"{boxed} {words[1] or words[2]}{words[3] or ''}"
     return boxed
+
+
+def _as_bound(before: str, claimed: str, after: str, *, extreme: bool) -> str | None:
+    r"""The inequality in which a claim stands: `x > \boxed{4}` says that x is not 4.
+
+    With `extreme`, a bound that includes its end is how a minimum or a maximum is stated, and gives None.
+    """
+    if found := _SIGN_BEFORE.search(_TAG.sub("\n", before)[-24:]):
+        name, sign = found[1] if found[1].isalpha() else "x", _plain_sign(found[2])
+    elif words := _WORDS_BEFORE.search(before[-40:]):
+        extreme = extreme or bool(_STATES_A_LIMIT.search(before[-40:], 0, words.start()))
+        name, sign = "x", (r"\ge", r"\le", ">", "<")[(words.lastindex or 1) - 1]
+    elif mirrored := _SIGN_AFTER.match(after):
+        name, sign = mirrored[2], _plain_sign(mirrored[1]).translate(str.maketrans("<>lg", "><gl"))
+    else:
+        return None
+    return None if extreme and sign not in "<>" else f"{name} {sign} {claimed}"
+
+
+def _plain_sign(sign: str) -> str:
+    is_less = bool(re.search(r"[<≤]|\\l", sign))
+    return (">", "<")[is_less] if sign in ("<", ">", r"\lt", r"\gt") else (r"\ge", r"\le")[is_less]

@@ -1,4 +1,7 @@
-"""One spelling for each way of typing the same thing. Nothing here changes a value."""
+"""How an answer is written: one spelling for its typography, and the number and unit that it states.
+
+Nothing here changes a value. Numbers are read exactly, as fractions.
+"""
 
 import re
 import unicodedata
@@ -8,6 +11,9 @@ from functools import lru_cache
 
 MAX_ANSWER_CHARS = 1000
 """Longer answers are refused before they get here, which bounds every pattern that reads one."""
+
+
+# Typography
 
 _SYMBOLS = str.maketrans({
     "−": "-", "–": "-", "‐": "-", "‑": "-", "×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/",
@@ -72,16 +78,6 @@ def _thousands_mark(match: re.Match[str]) -> str:
     return ", " if match[0].startswith(",") and "!" not in match[0] else ""
 
 
-def closing(text: str, start: int) -> int | None:
-    """Where the bracket at `start` closes. Any kind closes any other, as in the interval [1, 6)."""
-    depth = 0
-    for index in range(start, len(text)):
-        depth += (text[index] in "([{") - (text[index] in ")]}")
-        if depth == 0:
-            return index
-    return None
-
-
 def _unwrap(text: str) -> str:
     r"""Remove \text{...} and its kin. A lone letter set as text after a value is spelt out as a unit."""
     while match := _WRAPPER.search(text):
@@ -119,13 +115,22 @@ def _brace_arguments(text: str) -> str:
     return text
 
 
+def closing(text: str, start: int) -> int | None:
+    """Where the bracket at `start` closes. Any kind closes any other, as in the interval [1, 6)."""
+    depth = 0
+    for index in range(start, len(text)):
+        depth += (text[index] in "([{") - (text[index] in ")]}")
+        if depth == 0:
+            return index
+    return None
+
+
 def squeeze(text: str) -> str:
     """Without the spaces that mean nothing. `4 3/4` and `43/4` stay apart."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
-# Reading the line after a marker, which may be a bare value or a sentence such as "Tom has 12 apples".
-
+# Words that change the number beside them
 
 SCALES = {
     "dozen": 12,
@@ -151,72 +156,8 @@ QUALIFIER = re.compile(
 )
 """Words that hedge, deny, bound or change the number beside them."""
 
-NUMBER = re.compile(
-    r"(?:(?<![\w)}])[-−])?(?:\\?\$)?"
-    r"(?:\\[dt]?frac\{\d{1,50}\}\{\d{1,50}\}|(?:\d++(?:(?:,|\{,\})\d{3}(?!\d))*+(?:\.\d++)?|(?<![\w.])\.\d++)"
-    r"(?:(?: \d{1,9})?/\d++|:\d\d(?: ?[ap]\.?m\b)?|e-?\d++)?)"
-    rf"(?: ?\\?%| (?:percent|{'|'.join(SCALES)})\b)?"
-)
 
-_DECORATION = re.compile(
-    r"</?(?:number|answer)>|<\|\w+\|>|</s>|(?<![\w)])\*\*|\*\*(?![\w(])|__|`", re.IGNORECASE
-)
-_ASIDE = re.compile(
-    r"(?<![ap]\.m)(?<!Mrs)(?<!\b[MD][rs])[.!] +(?=[A-Z])|,? (?:because|since|which)\b"
-    r"|(?<=[\w%$]) \((?=[A-Za-z]{2}|\d+ ?[-+*/x×])"
-)
-_SECOND_THOUGHT = re.compile(rf"\b(?:{ALTERNATIVE}|{NEGATION}|no|wait|actually)\b", re.IGNORECASE)
-_OPENS_WITH_WORD = re.compile(rf"(?!(?:{FUNCTIONS})\b)(?:[A-Za-z][a-z'’]+|I|A)[,:.]? +(?![-+*/=<>^] )")
-_VALUE_THEN_CLAUSE = re.compile(r"([-$\d.,]+ [A-Za-z ]+?|[-$\d.,]+?)(?:,| and| -) [a-z]{2}[A-Za-z ,']*")
-_MATHS = re.compile(r"\$\$?(?! )([^$]+?)(?<! )\$\$?(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
-
-
-def read_line(line: str) -> str | None:
-    """The answer that a marked line gives, or None if it gives none.
-
-    A hedge is returned whole. It is an answer, and a wrong one, so nothing falls back on one of its numbers.
-    """
-    if len(line) > MAX_ANSWER_CHARS:
-        return line
-    line = _DECORATION.sub("", line).strip()
-    if (aside := _ASIDE.search(line)) and not _SECOND_THOUGHT.search(line, aside.start()):
-        line = line[: aside.start()]
-    line = re.sub(r"(?<!\.)\.$|(?<=[A-Za-z]{2})!$|[,;]$", "", line.strip()).strip()
-    if wrapped := re.fullmatch(r"\*([^*]+)\*|_([^_]+)_|<([^<>]+)>|\"([^\"]+)\"|'([^']+)'", line):
-        line = wrapped[wrapped.lastindex or 0]
-    if is_placeholder(line) or line.endswith(":"):
-        return None
-    answer = _read_sentence(line) if _OPENS_WITH_WORD.match(line) else line
-    clause = _VALUE_THEN_CLAUSE.fullmatch(answer or "")
-    return clause[1] if clause and not QUALIFIER.search(clause[0]) else answer
-
-
-def is_placeholder(text: str) -> bool:
-    """An empty slot, or the instruction's own stand-in for an answer."""
-    words = re.findall(r"[^\W_]+|[∞∅]|\\\{", re.sub(r"\\(?:text|phantom|q?quad|l?dots)\b", "", text.lower()))
-    return all(word in ("number", "answer", "your", "final", "here") for word in words)
-
-
-def _read_sentence(sentence: str) -> str | None:
-    spans = [match[match.lastindex or 0] for match in _MATHS.finditer(sentence)]
-    words = _MATHS.sub(" ", sentence)
-    numbers = list(NUMBER.finditer(words))
-    if not spans and not numbers:
-        return sentence if len(sentence.split()) <= 4 else None  # "No real solutions", but not a preamble.
-    if QUALIFIER.search(words) or "?" in words:
-        return sentence
-    if len(spans) == 1 and not numbers:
-        return spans[0]
-    if not spans and "=" in sentence:
-        return sentence.rpartition("=")[2].strip() or None
-    if not spans and len(numbers) == 1:
-        before, value = words[: numbers[0].start()], words[numbers[0].start() :]
-        return value if re.fullmatch(r"[A-Za-z'’,:. ]* [~≈£€]?", before) else sentence
-    return None
-
-
-# Plain numbers, read exactly as fractions, and the units beside them.
-
+# Numbers and their units
 
 _UNIT_NAMES = """
     mm millimeter millimetre | cm centimeter centimetre | m meter metre | km kilometer kilometre

@@ -1,16 +1,11 @@
 """What a run will cost, and what one did. In reading order:
 
-job          the inputs, and their limits
-checks       refusing numbers that make no sense
-pace         from hardware and a model's size to seconds for each unit of work
-dispatch     rounds of sandboxes, and who waits for whom
-model        the formula
-bill         dollars and seconds, line by line
-prices       the dated file, and the presets
-tariff       the prices of one bill
-books        a run folder's own ledger
-calibration  a job's inputs, measured from a run
-api          `cost`
+job     the inputs, and their limits
+model   the formula
+bill    dollars and seconds, as line items
+prices  the dated price file, the presets, and the rates chosen for one bill
+usage   what a run folder used, and the job that describes it
+api     `cost`
 """
 
 from rlvr_lab.callable_package import stand_in_for

@@ -5,12 +5,21 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.cost import usage as calibration
 from rlvr_lab.cost.bill import Bill
 from rlvr_lab.cost.job import Job, Throughput, amount, make_job
 from rlvr_lab.cost.model import estimate
 from rlvr_lab.cost.prices import PRICES, Prices, Rates, choose, choose_rates, presets
-from rlvr_lab.cost.usage import RunTables, gpus_used, ledger_of, reading, run_rates
+from rlvr_lab.cost.usage import (
+    RunTables,
+    fitted_throughput,
+    for_size,
+    gpus_used,
+    ledger_of,
+    measured_inputs,
+    reading,
+    run_rates,
+    teaching_at,
+)
 from rlvr_lab.errors import InputError, whole_number
 from rlvr_lab.runs.folder import Run, as_run
 
@@ -48,69 +57,67 @@ def cost(*, preset: str | None = None, like: Run | str | Path | None = None, **i
 
     unpriced = []
     if like is None:
-        tariff = choose_rates(hardware=prices.pop("hardware", "h100"), **prices)
-        start: dict[str, Any] = {"pace": tariff.hardware.pace(size or PARAMETERS, tariff.count)}
+        rates = choose_rates(hardware=prices.pop("hardware", "h100"), **prices)
+        start: dict[str, Any] = {"pace": rates.hardware.pace(size or PARAMETERS, rates.count)}
         basis = f"Not measured: the times of rollouts and training are arithmetic for {_size(size or PARAMETERS)}."
         held = None if "pace" in given else size or PARAMETERS  # A pace was measured, so its model fitted.
         basis = "The pace was measured, and does not change with the hardware." if "pace" in given else basis
     else:
         run = as_run(like)
-        tariff = run_rates(gpus_used(run), prices)
+        rates = run_rates(gpus_used(run), prices)
         with reading(run):
-            books = RunTables(run)
-            start, basis = _like(books, tariff, size, given)
-            held = _size_to_check(run, tariff, size, is_same_job=lora is None and "training" not in given)
+            tables = RunTables(run)
+            start, basis = _like(tables, rates, size, given)
+            held = _size_to_check(run, rates, size, is_same_job=lora is None and "training" not in given)
             lora = bool(run.info["config"].get("lora_rank")) if lora is None else lora
-            unpriced = ledger_of(books).unpriced(prices)
-    rates = {name: getattr(tariff, name) for name in ("hardware_price", "sandbox_price", "judge_price")}
-    waits = {name: value for name in ("startup_seconds", "judge_seconds") if (value := getattr(tariff, name))}
-    job = make_job(start | rates | waits | given)
+            unpriced = ledger_of(tables).unpriced(prices)
+    charges = {name: getattr(rates, name) for name in ("hardware_price", "sandbox_price", "judge_price")}
+    waits = {name: value for name in ("startup_seconds", "judge_seconds") if (value := getattr(rates, name))}
+    job = make_job(start | charges | waits | given)
     for name, needs in {"heldout_every": "heldout_tasks", "failure_seconds": "failure_rate"}.items():
         if given.get(name) and needs not in given and not getattr(job, needs):
             raise InputError(f"{name} does nothing without {needs}. Give both, or neither.")
     if held:
-        _check_fit(held, tariff, memory or tariff.hardware.memory_gb, training=job.training and not lora)
+        _check_fit(held, rates, memory or rates.hardware.memory_gb, training=job.training and not lora)
     bill = estimate(job)
     notes = [_in_words(job), *bill.notes, basis]
     if preset is not None:
         notes.append(f"The preset {preset} holds published figures, and some assumed lengths.")
-    return replace(bill, notes=[*notes, *tariff.notes, *unpriced])
+    return replace(bill, notes=[*notes, *rates.notes, *unpriced])
 
 
-def _size_to_check(run: Run, tariff: Rates, size: float | None, *, is_same_job: bool) -> float | None:
+def _size_to_check(run: Run, rates: Rates, size: float | None, *, is_same_job: bool) -> float | None:
     """None where the run itself shows that the model fits, or does not say how large it was."""
     own_size = (run.info.get("machine") or {}).get("parameters")
-    has_fitted = is_same_job and size in (None, own_size) and 0 < gpus_used(run) <= tariff.count
+    has_fitted = is_same_job and size in (None, own_size) and 0 < gpus_used(run) <= rates.count
     return None if has_fitted else size or own_size
 
 
-def _check_fit(size: float, tariff: Rates, each_gb: float | None, *, training: bool) -> None:
-    least = tariff.hardware.least_gb(size, training=training)
-    if each_gb and least > each_gb * tariff.count:
+def _check_fit(size: float, rates: Rates, each_gb: float | None, *, training: bool) -> None:
+    least = rates.hardware.least_gb(size, training=training)
+    if each_gb and least > each_gb * rates.count:
         what = "weights, gradients and optimiser state" if training else "weights"
         raise InputError(
-            f"A model of {_size(size)} cannot fit in {tariff.count:,} x {each_gb:g} GB of memory: its {what} take "
+            f"A model of {_size(size)} cannot fit in {rates.count:,} x {each_gb:g} GB of memory: its {what} take "
             f"at least {least:,.0f} GB. Give --gpus {ceil(least / each_gb)} or more, "
             f"{'--lora if only adapters are trained, ' * training}or --gpu-memory if each has more."
         )
 
 
 def _like(
-    books: RunTables, tariff: Rates, size: float | None, given: dict[str, Any]
+    tables: RunTables, rates: Rates, size: float | None, given: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
-    run, inputs = books.run, calibration.measured_inputs(books)
+    run, inputs = tables.run, measured_inputs(tables)
     inputs["shared_tokens"] = min(inputs.get("shared_tokens", 0), inputs["prompt_tokens"])
     own_size, gpus = (run.info.get("machine") or {}).get("parameters"), gpus_used(run)
-    is_same_kind = (tariff.hardware.device == "gpu") == bool(gpus)
+    is_same_kind = (rates.hardware.device == "gpu") == bool(gpus)
     if not own_size and (bool(size) if is_same_kind else not size):
         advice = "Leave parameters out" if size else "Give parameters"
         raise InputError(f"{run.path} does not say how large its model was, to scale from. {advice}.")
-    wanted = tariff.hardware.pace(size or own_size or _GUESSED_PARAMETERS, tariff.count)
+    wanted = rates.hardware.pace(size or own_size or _GUESSED_PARAMETERS, rates.count)
     if is_same_kind:
-        guess = tariff.hardware.pace(own_size or _GUESSED_PARAMETERS, gpus or 1)
-        pace: Throughput = calibration.for_size(
-            calibration.fitted_pace(books, Job(**inputs, pace=guess)), guess, wanted
-        )
+        guess = rates.hardware.pace(own_size or _GUESSED_PARAMETERS, gpus or 1)
+        pace: Throughput = for_size(fitted_throughput(tables, Job(**inputs, pace=guess)), guess, wanted)
         basis = f"Lengths and pace were measured in {run.path.name}"
         basis += (
             f", and scaled by arithmetic to {_size(size or own_size)}."
@@ -125,7 +132,7 @@ def _like(
 
     if "teaching" in inputs and "group_size" in given:
         new_size = whole_number("group_size", given["group_size"], 1)
-        inputs["teaching"] = calibration.teaching_at(inputs["teaching"], inputs["group_size"], new_size)
+        inputs["teaching"] = teaching_at(inputs["teaching"], inputs["group_size"], new_size)
     if "reply_tokens" in given:
         inputs["longest_tokens"] *= amount("reply_tokens", given["reply_tokens"]) / (
             inputs["reply_tokens"] or 1

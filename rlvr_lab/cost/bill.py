@@ -7,14 +7,14 @@ from rlvr_lab.cost.job import Job
 from rlvr_lab.printed import Printed
 
 HOUR = 3600
-_KEYS = {
+_JSON_PREFIXES = {
     "eval": "evaluation",
     "rollout": "rollouts",
     "train": "training",
     "judge": "judge",
     "waiting": "waiting",
 }
-_MEANS = {
+_EXPLANATIONS = {
     "waiting": "the hardware, idle until the rewards come",
     "overhead": "start, held-out points, saving",
 }
@@ -22,7 +22,7 @@ _MEANS = {
 
 @dataclass(frozen=True)
 class LineItem:
-    """For the whole run."""
+    """One row of a bill, for the whole run."""
 
     dollars: float
     seconds: float
@@ -30,7 +30,10 @@ class LineItem:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Bill(Printed):
-    """The lines' dollars add up. Their seconds do not, because `waiting` is for `evaluation` and `judge`."""
+    """What a run costs, in dollars and seconds.
+
+    The line items' dollars add up. Their seconds do not, because `waiting` is for `evaluation` and `judge`.
+    """
 
     lines: dict[str, LineItem]
     """`rollouts`, `training`, `evaluation`, `judge`, `waiting` and `overhead`."""
@@ -51,7 +54,7 @@ class Bill(Printed):
     @property
     def per_step(self) -> float:
         """Without the overhead, as is `seconds_per_step`."""
-        return sum(self.lines[name].dollars for name in _KEYS.values()) / self.steps
+        return sum(self.lines[name].dollars for name in _JSON_PREFIXES.values()) / self.steps
 
     @property
     def seconds_per_step(self) -> float:
@@ -79,12 +82,12 @@ class Bill(Printed):
 
     @property
     def dominant(self) -> str:
-        """The dearest line, or the slowest if all are free."""
+        """The most expensive line item, or the slowest if all are free."""
         return max(self.lines, key=lambda name: (self.lines[name].dollars, self.lines[name].seconds))
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        names = [f"{key}_per_step" for key in _KEYS]
+        names = [f"{key}_per_step" for key in _JSON_PREFIXES]
         names += ["per_step", "total", "steps", "seconds_per_step", "seconds", "dominant"]
         names += ["sandbox_seconds", "pool_per_hour", "tokens", "notes"]
         lines = {name: asdict(line) for name, line in self.lines.items()}
@@ -112,7 +115,7 @@ class Bill(Printed):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = [
             "   ".join(
-                [name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), _MEANS.get(name, "")]
+                [name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), _EXPLANATIONS.get(name, "")]
             ).rstrip()
             for name, *cells in rows
         ]

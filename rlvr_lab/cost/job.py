@@ -1,14 +1,17 @@
-"""Refusing numbers that make no sense."""
+"""Everything that a bill depends on: the job, and the throughput of the hardware that runs it."""
 
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from math import inf, sqrt
+from math import inf
 from numbers import Real
 from typing import Any
 
 from rlvr_lab.errors import InputError, whole_number
 
 MOST = 10**9
+BILLING = ("busy", "episode", "pool")
+_LEAST = {"prompts": 1, "group_size": 1, "steps": 1, "turns": 1, "concurrency": 1, "timeout": 0.001}
+_MOST = {"teaching": 1, "novelty": 1, "failure_rate": 0.99, "staleness": 1_000}
 
 
 def amount(name: str, value: Any, least: float = 0, most: float = MOST) -> float:
@@ -17,19 +20,12 @@ def amount(name: str, value: Any, least: float = 0, most: float = MOST) -> float
     return float(value) + 0.0  # Never -0.
 
 
-# How long a unit of work takes. The rates are first guesses from arithmetic; a measured run corrects them.
-
-
-# Across Llama-like models from 135M to 70B parameters, both of these go as the square root of the size.
-_CACHED_NUMBERS = 0.73  # Keys and values, for each token of context.
-_LONG_CONTEXT = 0.6
-_TRAINING_COPIES = 4  # Weights, gradients and Adam's two moments.
-_UPDATE_BYTES = 28  # For each parameter, Adam reads four float32 numbers and writes three.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Throughput:
-    """Seconds, but for the last three."""
+    """The seconds that a unit of work takes, but for the last three fields.
+
+    Arithmetic gives a first guess, and a measured run corrects it.
+    """
 
     forward: float = 0.0
     """A pass through the weights, which gives each rollout of a batch its next token."""
@@ -53,45 +49,6 @@ class Throughput:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware:
-    """An entry of the price file, which explains each key."""
-
-    device: str
-    price: float
-    teraflops: float
-    gigabytes: float
-    weight_bytes: float
-    batch: int
-    memory_gb: float | None = None
-    source: str = "your price file"
-
-    def least_gb(self, parameters: float, *, training: bool) -> float:
-        """A lower bound, with no activations, KV cache or float32 copy. `training` is of every weight."""
-        return parameters * self.weight_bytes * (_TRAINING_COPIES if training else 1) / 1e9
-
-    def pace(self, parameters: float, count: float = 1) -> Throughput:
-        """On `count` of these, each with a copy of the model and its share of the rollouts."""
-        flops, speed = self.teraflops * 1e12 * count, self.gigabytes * 1e9
-        return Throughput(
-            forward=parameters * self.weight_bytes / speed,
-            token=2 * parameters / flops,
-            cached_token=_CACHED_NUMBERS * sqrt(parameters) * self.weight_bytes / (speed * count),
-            trained_token=6 * parameters / flops,
-            update=_UPDATE_BYTES * parameters / (speed * count),
-            long_context=_LONG_CONTEXT * sqrt(parameters),
-            batch=max(1, round(self.batch * count)),
-        )
-
-
-# Everything that the bill depends on. docs/cost.md explains each input.
-
-
-BILLING = ("busy", "episode", "pool")
-_LEAST = {"prompts": 1, "group_size": 1, "steps": 1, "turns": 1, "concurrency": 1, "timeout": 0.001}
-_MOST = {"teaching": 1, "novelty": 1, "failure_rate": 0.99, "staleness": 1_000}
-
-
-@dataclass(frozen=True, kw_only=True)
 class Job:
     prompts: int
     group_size: int
@@ -105,13 +62,13 @@ class Job:
     reply_tokens: float = 512
     """The mean for one turn."""
     longest_tokens: float | None = None
-    """A batch is sampled until its longest reply ends."""
+    """A batch is sampled until its longest completion ends."""
     output_tokens: float = 0
     """What the sandbox prints after each turn, for the model to read."""
     cache: bool = True
     """Whether sampling keeps what it has read, between turns and across a group."""
     novelty: float = 1.0
-    """The share of a reply that is left once it parts from the group's earlier ones. Only that is computed."""
+    """The share of a completion that is left once it parts from the group's earlier ones. Only that is computed."""
 
     teaching: float = 1.0
     """The share of groups that the gradient passes through."""

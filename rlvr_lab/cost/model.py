@@ -1,4 +1,4 @@
-"""The cost model. `cost`, preflight and dry runs all call `estimate`."""
+"""The cost model: from a job to its bill. `cost`, preflight and dry runs all call `estimate`, which is last."""
 
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
@@ -7,28 +7,15 @@ from rlvr_lab.cost.bill import HOUR, Bill, LineItem
 from rlvr_lab.cost.job import Job, amount
 from rlvr_lab.errors import whole_number
 
+MAX_DRAWN_STEPS = 100_000
+_SIMULATED_CYCLES = 50
 
-@dataclass(frozen=True)
-class Batch:
-    """Sampling and evaluating one step's rollouts."""
 
-    sampling: float
-    evaluation: float
-    sandbox_seconds: float
-    """Those that are paid for."""
-    held_seconds: float
-    """Those in which no other rollout can have the sandbox."""
-    finished: float
-    """The share of a rollout's turns that fit in the timeout."""
+# Tokens, and the seconds that they take
 
 
 def tokens_written(job: Job) -> float:
     return job.rollouts * job.turns * job.reply_tokens
-
-
-def _distinct(job: Job) -> float:
-    """The share of the written tokens that are computed. A group's first reply is all new."""
-    return (1 + (job.group_size - 1) * job.novelty) / job.group_size
 
 
 def tokens_read(job: Job) -> float:
@@ -41,8 +28,15 @@ def tokens_read(job: Job) -> float:
 
 def tokens_trained(job: Job) -> float:
     prompts = _prompts_once(job) if job.packed else job.rollouts * job.prompt_tokens
-    replies = job.rollouts * (job.context_tokens - job.prompt_tokens) * (_distinct(job) if job.packed else 1)
-    return job.training * job.teaching * (prompts + replies)
+    completions = (
+        job.rollouts * (job.context_tokens - job.prompt_tokens) * (_distinct(job) if job.packed else 1)
+    )
+    return job.training * job.teaching * (prompts + completions)
+
+
+def _distinct(job: Job) -> float:
+    """The share of the written tokens that are computed. A group's first completion is all new."""
+    return (1 + (job.group_size - 1) * job.novelty) / job.group_size
 
 
 def _prompts_once(job: Job) -> float:
@@ -63,6 +57,23 @@ def gradient_seconds(job: Job) -> float:
     return tokens_trained(job) * (1 + job.context_tokens / job.pace.long_context) * job.pace.trained_token
 
 
+# One batch, when there are only so many sandboxes
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sampling and evaluating one step's rollouts."""
+
+    sampling: float
+    evaluation: float
+    sandbox_seconds: float
+    """Those that are billed."""
+    held_seconds: float
+    """Those in which no other rollout can have the sandbox."""
+    finished: float
+    """The share of a rollout's turns that fit in the timeout."""
+
+
 def batch(job: Job) -> Batch:
     sampling, running = sampling_seconds(job), job.turns * job.eval_seconds
     thinking = sampling / rounds(job.rollouts, job.concurrency)  # One rollout's wait for the model.
@@ -74,8 +85,10 @@ def batch(job: Job) -> Batch:
     stalls = failures_waited_for(job.rollouts, job.concurrency, job.failure_rate) * job.wasted_seconds
     wall = evaluation_seconds(job.rollouts, each, concurrency=job.concurrency) + stalls
     each += job.failure_rate / (1 - job.failure_rate) * job.wasted_seconds
-    paid, held = (each + thinking * kept for kept in (job.billing == "episode", _is_kept(job)))
-    return Batch(sampling, wall, job.rollouts * paid, job.rollouts * held, finished if job.turns > 1 else 1.0)
+    billed, held = (each + thinking * kept for kept in (job.billing == "episode", _is_kept(job)))
+    return Batch(
+        sampling, wall, job.rollouts * billed, job.rollouts * held, finished if job.turns > 1 else 1.0
+    )
 
 
 def _is_kept(job: Job) -> bool:
@@ -83,37 +96,117 @@ def _is_kept(job: Job) -> bool:
     return job.turns > 1 or job.billing == "episode"
 
 
+def rounds(tasks: int, concurrency: int | None) -> int:
+    return -(-tasks // concurrency) if concurrency else min(tasks, 1)
+
+
+def evaluation_seconds(
+    tasks: int,
+    seconds: float,
+    *,
+    concurrency: int | None = None,
+    timeout: float | None = None,
+    start_seconds: float = 0.0,
+) -> float:
+    """The wall time of an evaluation: the server's start, then rounds of `concurrency` tasks.
+
+    Args:
+        tasks: How many are evaluated.
+        seconds: What each takes.
+        concurrency: The most that run at once. None is no limit.
+        timeout: The seconds at which one is cut off.
+        start_seconds: What the model's server takes to start.
+    """
+    tasks, each = whole_number("tasks", tasks, most=10**18), amount("seconds", seconds, most=10**30)
+    if concurrency is not None:
+        whole_number("concurrency", concurrency, 1)
+    if timeout is not None:
+        each = min(each, amount("timeout", timeout, 0.001))
+    return amount("start_seconds", start_seconds) + rounds(tasks, concurrency) * each
+
+
+def failures_waited_for(tasks: int, concurrency: int | None, rate: float) -> float:
+    """How many failed starts in a row hold a batch up, on average.
+
+    A batch waits for its unluckiest sandbox, so with many at once a rare failure strikes almost every batch.
+    Before the last round, other sandboxes take over the waiting work, and only the mean counts.
+    """
+    at_once = min(tasks, concurrency or tasks)
+    chances = (1 - (1 - rate**row) ** at_once for row in count(1))  # Of `row` failures or more, anywhere.
+    worst = sum(takewhile(lambda chance: chance > 1e-9, chances))
+    return (tasks / at_once - 1) * rate / (1 - rate) + worst
+
+
+# Many steps, in which the trainer waits for the sandboxes
+
+
+@dataclass(frozen=True)
+class Span:
+    step: int
+    """From 1."""
+    phase: str
+    """`rollouts`, `evaluation` or `training`."""
+    start: float
+    end: float
+
+
+def timeline(
+    rollouts: float,
+    evaluation: float,
+    training: float,
+    *,
+    steps: int,
+    staleness: int = 0,
+    lanes: int | None = None,
+) -> list[Span]:
+    """When each phase of each step runs. The same hardware samples and trains.
+
+    Args:
+        rollouts: The seconds that sampling one batch takes.
+        evaluation: The seconds that evaluating it takes.
+        training: The seconds that training on it takes.
+        steps: How many steps to lay out.
+        staleness: How many batches may be sampled ahead of the one that is trained on next. 0 is synchronous.
+        lanes: How many batches can be evaluated at once. None is any number.
+    """
+    for name, seconds in {"rollouts": rollouts, "evaluation": evaluation, "training": training}.items():
+        amount(name, seconds, most=10**60)
+    whole_number("steps", steps, 1, MAX_DRAWN_STEPS)
+    ahead = min(whole_number("staleness", staleness), steps - 1)
+    lanes = steps if lanes is None else whole_number("lanes", lanes, 1)
+    spans, graded, free = [], list[float](), 0.0
+    for batch in range(steps + ahead):
+        if batch < steps:
+            spans.append(Span(batch + 1, "rollouts", free, free := free + rollouts))
+            start = max(free, graded[batch - lanes]) if batch >= lanes else free
+            graded.append(start + evaluation)
+            spans.append(Span(batch + 1, "evaluation", start, graded[-1]))
+        if batch >= ahead:
+            start = max(free, graded[batch - ahead])
+            spans.append(Span(batch - ahead + 1, "training", start, free := start + training))
+    return spans
+
+
+def run_seconds(rollouts: float, evaluation: float, training: float, *, steps: int, staleness: int) -> float:
+    """Where `timeline` ends, with sandboxes to spare. A long run reaches a steady state, so only its start is simulated."""
+    simulated = min(steps, _SIMULATED_CYCLES * (staleness + 1))
+    start = timeline(rollouts, evaluation, training, steps=simulated, staleness=staleness)
+    busy = rollouts + training
+    steady_step = max(busy, (busy + evaluation) / (staleness + 1))
+    return start[-1].end + (steps - simulated) * steady_step
+
+
 def steps_seconds(job: Job, step: Batch, training: float) -> float:
     """However far ahead the trainer may run, the sandboxes cannot do more than there are of them."""
     waited = step.evaluation + job.judge_seconds
-    paced = run_seconds(step.sampling, waited, training, steps=job.steps, staleness=job.staleness)
+    unlimited = run_seconds(step.sampling, waited, training, steps=job.steps, staleness=job.staleness)
     if not job.concurrency:
-        return paced
+        return unlimited
     ends = step.sampling * (not _is_kept(job)) + job.judge_seconds + training
-    return max(paced, ends + job.steps * step.held_seconds / job.concurrency)
+    return max(unlimited, ends + job.steps * step.held_seconds / job.concurrency)
 
 
-def _cautions(job: Job, step: Batch) -> list[str]:
-    if step.finished < 1:
-        return [
-            f"Every rollout reaches the timeout, after about {step.finished * job.turns:.2g} of its turns."
-        ]
-    return ["Every evaluation reaches the timeout."] if job.timeout and job.eval_seconds > job.timeout else []
-
-
-def heldout_job(job: Job) -> Job:
-    slower = job.pace.slower_sampling(job.pace.heldout)
-    return replace(job, prompts=job.heldout_tasks, group_size=1, pace=slower)
-
-
-def heldout_points(job: Job) -> int:
-    """Before training, after it, and every so many steps between."""
-    return bool(job.heldout_tasks) * (2 + ((job.steps - 1) // job.heldout_every if job.heldout_every else 0))
-
-
-def checkpoints(job: Job) -> int:
-    """The last step always has one."""
-    return rounds(job.steps, job.checkpoint_every)
+# The whole run
 
 
 def estimate(job: Job) -> Bill:
@@ -125,11 +218,8 @@ def estimate(job: Job) -> Bill:
     judged = step.finished * (job.context_tokens - job.prompt_tokens)  # Tokens, of one rollout.
 
     # Outside the steps: loading and saving, and the batches that are only looked at.
-    other, other_sandboxes, other_rollouts = (
-        job.start_seconds + checkpoints(job) * job.checkpoint_seconds,
-        0.0,
-        0,
-    )
+    other = job.start_seconds + checkpoints(job) * job.checkpoint_seconds
+    other_sandboxes, other_rollouts = 0.0, 0
     extras = [(heldout_points(job), heldout_job(job))] if job.heldout_tasks else []
     extras += [(1, replace(job, prompts=job.preflight_prompts))] if job.preflight_prompts else []
     for times, extra in extras:
@@ -165,92 +255,24 @@ def estimate(job: Job) -> Bill:
     )
 
 
-# Wall time, when there are only so many sandboxes and the trainer has to wait for them.
+def _cautions(job: Job, step: Batch) -> list[str]:
+    if step.finished < 1:
+        return [
+            f"Every rollout reaches the timeout, after about {step.finished * job.turns:.2g} of its turns."
+        ]
+    return ["Every evaluation reaches the timeout."] if job.timeout and job.eval_seconds > job.timeout else []
 
 
-MAX_DRAWN_STEPS = 100_000
-_SIMULATED_CYCLES = 50
+def heldout_job(job: Job) -> Job:
+    slower = job.pace.slower_sampling(job.pace.heldout)
+    return replace(job, prompts=job.heldout_tasks, group_size=1, pace=slower)
 
 
-def rounds(tasks: int, concurrency: int | None) -> int:
-    return -(-tasks // concurrency) if concurrency else min(tasks, 1)
+def heldout_points(job: Job) -> int:
+    """Before training, after it, and every so many steps between."""
+    return bool(job.heldout_tasks) * (2 + ((job.steps - 1) // job.heldout_every if job.heldout_every else 0))
 
 
-def evaluation_seconds(
-    tasks: int,
-    seconds: float,
-    *,
-    concurrency: int | None = None,
-    timeout: float | None = None,
-    start_seconds: float = 0.0,
-) -> float:
-    """The server's start, then rounds of `concurrency` tasks. Each takes `seconds`, or is cut off at `timeout`."""
-    tasks, each = whole_number("tasks", tasks, most=10**18), amount("seconds", seconds, most=10**30)
-    if concurrency is not None:
-        whole_number("concurrency", concurrency, 1)
-    if timeout is not None:
-        each = min(each, amount("timeout", timeout, 0.001))
-    return amount("start_seconds", start_seconds) + rounds(tasks, concurrency) * each
-
-
-def failures_waited_for(tasks: int, concurrency: int | None, rate: float) -> float:
-    """How many failed starts in a row hold a batch up, on average.
-
-    A batch waits for its unluckiest sandbox, so with many at once a rare failure strikes almost every batch.
-    Before the last round, other sandboxes take over the waiting work, and only the mean counts.
-    """
-    at_once = min(tasks, concurrency or tasks)
-    chances = (1 - (1 - rate**row) ** at_once for row in count(1))  # Of `row` failures or more, anywhere.
-    worst = sum(takewhile(lambda chance: chance > 1e-9, chances))
-    return (tasks / at_once - 1) * rate / (1 - rate) + worst
-
-
-@dataclass(frozen=True)
-class Span:
-    step: int
-    """From 1."""
-    phase: str
-    """`rollouts`, `evaluation` or `training`."""
-    start: float
-    end: float
-
-
-def timeline(
-    rollouts: float,
-    evaluation: float,
-    training: float,
-    *,
-    steps: int,
-    staleness: int = 0,
-    lanes: int | None = None,
-) -> list[Span]:
-    """When each phase of each step runs, given its seconds.
-
-    The same hardware samples and trains. It may sample `staleness` batches ahead of the one that it next trains on,
-    so 0 is synchronous. `lanes` batches can be evaluated at once, or any number if that is None.
-    """
-    for name, seconds in {"rollouts": rollouts, "evaluation": evaluation, "training": training}.items():
-        amount(name, seconds, most=10**60)
-    whole_number("steps", steps, 1, MAX_DRAWN_STEPS)
-    ahead = min(whole_number("staleness", staleness), steps - 1)
-    lanes = steps if lanes is None else whole_number("lanes", lanes, 1)
-    spans, graded, free = [], list[float](), 0.0
-    for batch in range(steps + ahead):
-        if batch < steps:
-            spans.append(Span(batch + 1, "rollouts", free, free := free + rollouts))
-            start = max(free, graded[batch - lanes]) if batch >= lanes else free
-            graded.append(start + evaluation)
-            spans.append(Span(batch + 1, "evaluation", start, graded[-1]))
-        if batch >= ahead:
-            start = max(free, graded[batch - ahead])
-            spans.append(Span(batch - ahead + 1, "training", start, free := start + training))
-    return spans
-
-
-def run_seconds(rollouts: float, evaluation: float, training: float, *, steps: int, staleness: int) -> float:
-    """Where `timeline` ends, with sandboxes to spare. A long run settles into a rhythm, so only its start is played."""
-    played = min(steps, _SIMULATED_CYCLES * (staleness + 1))
-    start = timeline(rollouts, evaluation, training, steps=played, staleness=staleness)
-    busy = rollouts + training
-    rhythm = max(busy, (busy + evaluation) / (staleness + 1))
-    return start[-1].end + (steps - played) * rhythm
+def checkpoints(job: Job) -> int:
+    """The last step always has one."""
+    return rounds(job.steps, job.checkpoint_every)

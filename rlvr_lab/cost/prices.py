@@ -1,19 +1,69 @@
-"""The price file, a user's changes to it, and the presets."""
+"""The price file, a user's changes to it, the presets, and the rates that are chosen for one bill."""
 
 import datetime
 import os
 import tomllib
 from dataclasses import MISSING, dataclass, fields
+from math import sqrt
 from pathlib import Path
 from typing import Any
 
 from rlvr_lab.cost.bill import dollars
-from rlvr_lab.cost.job import Hardware, amount
+from rlvr_lab.cost.job import Throughput, amount
 from rlvr_lab.errors import InputError, whole_number
 from rlvr_lab.installation import shipped
 
 MAX_BYTES = 2**20
+GPUS = 8
+PRICES = (
+    "prices",
+    "hardware",
+    "gpus",
+    "hardware_price",
+    "sandbox_type",
+    "sandbox_price",
+    "sandbox_gpus",
+    "judge",
+    "judge_price",
+)
 _RATES = ("teraflops", "gigabytes", "weight_bytes", "memory_gb")
+
+# Across Llama-like models from 135M to 70B parameters, both of these go as the square root of the size.
+_CACHED_NUMBERS = 0.73  # Keys and values, for each token of context.
+_LONG_CONTEXT = 0.6
+_TRAINING_COPIES = 4  # Weights, gradients and Adam's two moments.
+_UPDATE_BYTES = 28  # For each parameter, Adam reads four float32 numbers and writes three.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """An entry of the price file, which explains each key."""
+
+    device: str
+    price: float
+    teraflops: float
+    gigabytes: float
+    weight_bytes: float
+    batch: int
+    memory_gb: float | None = None
+    source: str = "your price file"
+
+    def least_gb(self, parameters: float, *, training: bool) -> float:
+        """A lower bound, with no activations, KV cache or float32 copy. `training` is of every weight."""
+        return parameters * self.weight_bytes * (_TRAINING_COPIES if training else 1) / 1e9
+
+    def pace(self, parameters: float, count: float = 1) -> Throughput:
+        """On `count` of these, each with a copy of the model and its share of the rollouts."""
+        flops, speed = self.teraflops * 1e12 * count, self.gigabytes * 1e9
+        return Throughput(
+            forward=parameters * self.weight_bytes / speed,
+            token=2 * parameters / flops,
+            cached_token=_CACHED_NUMBERS * sqrt(parameters) * self.weight_bytes / (speed * count),
+            trained_token=6 * parameters / flops,
+            update=_UPDATE_BYTES * parameters / (speed * count),
+            long_context=_LONG_CONTEXT * sqrt(parameters),
+            batch=max(1, round(self.batch * count)),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +92,11 @@ class Prices:
 
 
 def load_prices(file: str | Path | Prices | None = None) -> Prices:
-    """The prices that come with the library, with the entries and keys of `file` in their place."""
+    """The prices that come with the library, with your own in their place.
+
+    Args:
+        file: A TOML price file. It needs a `date`, and only the entries and keys that differ.
+    """
     if isinstance(file, Prices):
         return file
     found = _read(path := shipped("data") / "cost" / "prices.toml")
@@ -119,21 +173,7 @@ def _entry(kind: Any, where: str, keys: dict[str, Any]) -> Any:
     return kind(**keys)
 
 
-# The prices of one bill: names from the price file, and numbers that take their place.
-
-
-GPUS = 8
-PRICES = (
-    "prices",
-    "hardware",
-    "gpus",
-    "hardware_price",
-    "sandbox_type",
-    "sandbox_price",
-    "sandbox_gpus",
-    "judge",
-    "judge_price",
-)
+# The rates of one bill: names from the price file, and numbers that take their place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,12 +202,12 @@ def choose_rates(
     judge_price: float | None = None,
 ) -> Rates:
     listed = load_prices(prices)
-    machine = choose("hardware", hardware, listed.hardware)
-    if gpus is not None and machine.device == "cpu":
+    trainer = choose("hardware", hardware, listed.hardware)
+    if gpus is not None and trainer.device == "cpu":
         raise InputError(f"The hardware {hardware} has no GPU. Leave gpus out, or name other hardware.")
-    count = whole_number("gpus", (GPUS if machine.device == "gpu" else 1) if gpus is None else gpus, 1, 10**6)
-    box = choose("sandbox type", "none" if sandbox_type is None else sandbox_type, listed.sandbox)
-    opinion = None if judge is None else choose("judge", judge, listed.judge)
+    count = whole_number("gpus", (GPUS if trainer.device == "gpu" else 1) if gpus is None else gpus, 1, 10**6)
+    sandbox_entry = choose("sandbox type", "none" if sandbox_type is None else sandbox_type, listed.sandbox)
+    judge_entry = None if judge is None else choose("judge", judge, listed.judge)
     notes = [f"Prices, as of {listed.date} unless given:"]
 
     def price(name: str, given: float | None, default: float, source: str, says: str) -> float:
@@ -178,8 +218,8 @@ def choose_rates(
     each = price(
         "hardware_price",
         hardware_price,
-        machine.price,
-        machine.source,
+        trainer.price,
+        trainer.source,
         f"{count:,} x {hardware} at {{}} an hour",
     )
     sandbox = judged = 0.0
@@ -190,22 +230,26 @@ def choose_rates(
             else f"each of a sandbox's {sandbox_gpus} GPUs"
         )
         sandbox = sandbox_gpus * price(
-            "sandbox_price", sandbox_price, box.price, box.source, f"{{}} an hour for {per}"
+            "sandbox_price",
+            sandbox_price,
+            sandbox_entry.price,
+            sandbox_entry.source,
+            f"{{}} an hour for {per}",
         )
     elif sandbox_gpus != 1:
         raise InputError("sandbox_gpus multiplies a price. Give sandbox_type or sandbox_price too.")
     if sandbox and sandbox_type and sandbox_type.casefold() == "none":
         raise InputError("The sandbox type none has nothing to pay for. Leave out the type, or the price.")
-    if opinion or judge_price is not None:
-        default, source = (opinion.price, opinion.source) if opinion else (0.0, "")
+    if judge_entry or judge_price is not None:
+        default, source = (judge_entry.price, judge_entry.source) if judge_entry else (0.0, "")
         judged = price("judge_price", judge_price, default, source, "{} for a million tokens judged")
     return Rates(
-        hardware=machine,
+        hardware=trainer,
         count=count,
         hardware_price=count * each,
         sandbox_price=sandbox,
-        startup_seconds=box.startup_seconds,
+        startup_seconds=sandbox_entry.startup_seconds,
         judge_price=judged,
-        judge_seconds=opinion.seconds if opinion else 0.0,
+        judge_seconds=judge_entry.seconds if judge_entry else 0.0,
         notes=notes,
     )

@@ -1,4 +1,7 @@
-"""What a run used, from its folder alone."""
+"""What a run used, from its folder alone, and the job that describes it.
+
+To calibrate, the cost model is asked about the run that was made, and its throughput is scaled to fit.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,16 +14,17 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from rlvr_lab.cost import model
 from rlvr_lab.cost.bill import HOUR, Bill, LineItem, duration
 from rlvr_lab.cost.job import Job, Throughput
-from rlvr_lab.cost.model import rounds
+from rlvr_lab.cost.model import batch, gradient_seconds, heldout_job, rounds, sampling_seconds
 from rlvr_lab.cost.prices import PRICES, Rates, choose_rates
 from rlvr_lab.errors import InputError
 from rlvr_lab.printed import Printed
 from rlvr_lab.runs.folder import Run, as_run
 
 Row = dict[str, Any]
+
+CHARACTERS_PER_TOKEN = 4
 _IN_SANDBOX = ("seconds/startup", "seconds/commands", "seconds/grading")
 
 
@@ -34,7 +38,7 @@ class RunTables:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Ledger(Printed):
-    """A count that the run did not keep is None, and `notes` says so."""
+    """What a run used. A count that the run did not keep is None, and `notes` says so."""
 
     kind: str
     steps: int
@@ -119,10 +123,78 @@ class Ledger(Printed):
 
 
 def ledger(run: Run | str | Path) -> Ledger:
-    """The tokens, seconds and sandbox-seconds of any run folder, finished or not, or of a Harbor job."""
+    """The tokens, seconds and sandbox-seconds that a run used.
+
+    Args:
+        run: Any run folder, finished or not, or a Harbor job.
+    """
     run = as_run(run)
     with reading(run):
         return ledger_of(RunTables(run))
+
+
+def ledger_of(tables: RunTables) -> Ledger:
+    run, metrics, rows, heldout = tables.run, tables.metrics, tables.rollouts, tables.heldout
+    kind, overheads = run.info["kind"], run.info.get("overheads") or {}
+    overhead = {key: total(overheads.values(), key) for key in ("sandbox_seconds", "judge_tokens")}
+    conditions = run.info["attestation"].get("conditions") or {}
+    notes = [f"The run is {run.status}. This is what it has used so far."] * (run.status != "finished")
+    if not overheads:
+        notes.append("It did not time its start, held-out points or saving, so those are left out.")
+
+    if are_trials(rows):
+        overhead["sandbox_seconds"] += total(heldout, "sandbox_seconds") * (not overheads)
+        known = _all_have(rows, "sandbox_seconds")
+        sandboxes = total(rows, "sandbox_seconds") if known else total(metrics, "seconds")
+        if kind != "train" and not _all_have(rows, "wall_seconds"):
+            notes.append(
+                "It did not record how its trials overlapped, so they count as if run one at a time."
+            )
+        if "seconds/agent" in rows[0]:
+            notes.append("Harbor times the model and its commands together. Both are under rollouts.")
+    elif conditions.get("sandbox") and not overheads:
+        sandboxes = total(metrics, "seconds/reward")
+        notes += ["It did not time its sandboxes, so one counts as busy during all its grading."] * bool(
+            metrics
+        )
+    else:
+        sandboxes = total(metrics, "sandbox_seconds")
+
+    completions = [] if kind == "kernel" else [*rows, *heldout]
+    tokens = {
+        name: total(completions, key) if _all_have(completions, key) else None
+        for name, key in {"read": "prompt_tokens", "written": "tokens"}.items()
+    }
+    notes += [f"It did not count the tokens {name}." for name, count in tokens.items() if count is None]
+    return Ledger(
+        kind=kind,
+        steps=len(metrics) if kind == "train" else 1,
+        rollouts=len(rows) + len(heldout),
+        tokens=tokens | {"judge": total(metrics, "judge_tokens") + overhead["judge_tokens"]},
+        seconds=step_seconds(kind, metrics, rows)
+        | {name: used["seconds"] + 0.0 for name, used in overheads.items()},
+        sandbox_seconds=sandboxes + overhead["sandbox_seconds"],
+        overhead=overhead,
+        gpus=gpus_used(run),
+        notes=notes,
+    )
+
+
+def step_seconds(kind: str, metrics: list[Row], rows: list[Row]) -> dict[str, float]:
+    """The wall time of the steps."""
+    if kind == "kernel":
+        return {"rollouts": 0.0, "training": 0.0, "evaluation": total(metrics, "seconds")}
+    sampling, grading = total(metrics, "seconds/sample"), total(metrics, "seconds/reward")
+    if are_trials(rows):
+        model = total(rows, "seconds/model", "seconds/agent")
+        if kind == "train":  # To the trainer, the whole episode was sampling.
+            sampling, grading = model, grading + sampling - model
+        else:  # Trials overlap, so each phase gets its share of the wall time.
+            busy = model + total(rows, *_IN_SANDBOX)
+            share = total(rows, "wall_seconds") / busy if busy and _all_have(rows, "wall_seconds") else 1.0
+            sampling, grading = share * model, share * (busy - model)
+    training = total(metrics, "seconds/gradient", "seconds/optimiser")
+    return {"rollouts": sampling, "training": training, "evaluation": grading}
 
 
 def run_rates(gpus: int, given: dict[str, Any]) -> Rates:
@@ -153,23 +225,6 @@ def total(rows: Iterable[Row], *keys: str) -> Any:
     return sum(row.get(key) or 0 for row in rows for key in keys)
 
 
-def step_seconds(kind: str, metrics: list[Row], rows: list[Row]) -> dict[str, float]:
-    """The wall time of the steps."""
-    if kind == "kernel":
-        return {"rollouts": 0.0, "training": 0.0, "evaluation": total(metrics, "seconds")}
-    sampling, grading = total(metrics, "seconds/sample"), total(metrics, "seconds/reward")
-    if are_trials(rows):
-        model = total(rows, "seconds/model", "seconds/agent")
-        if kind == "train":  # To the trainer, the whole episode was sampling.
-            sampling, grading = model, grading + sampling - model
-        else:  # Trials overlap, so each phase gets its share of the wall time.
-            busy = model + total(rows, *_IN_SANDBOX)
-            share = total(rows, "wall_seconds") / busy if busy and _all_have(rows, "wall_seconds") else 1.0
-            sampling, grading = share * model, share * (busy - model)
-    training = total(metrics, "seconds/gradient", "seconds/optimiser")
-    return {"rollouts": sampling, "training": training, "evaluation": grading}
-
-
 def are_trials(rows: list[Row]) -> bool:
     return bool(rows) and "seconds/startup" in rows[0]
 
@@ -178,138 +233,24 @@ def _all_have(rows: list[Row], key: str) -> bool:
     return all(row.get(key) is not None for row in rows)
 
 
-def ledger_of(books: RunTables) -> Ledger:
-    run, metrics, rows, heldout = books.run, books.metrics, books.rollouts, books.heldout
-    kind, overheads = run.info["kind"], run.info.get("overheads") or {}
-    overhead = {key: total(overheads.values(), key) for key in ("sandbox_seconds", "judge_tokens")}
-    conditions = run.info["attestation"].get("conditions") or {}
-    notes = [f"The run is {run.status}. This is what it has used so far."] * (run.status != "finished")
-    if not overheads:
-        notes.append("It did not time its start, held-out points or saving, so those are left out.")
-
-    if are_trials(rows):
-        overhead["sandbox_seconds"] += total(heldout, "sandbox_seconds") * (not overheads)
-        known = _all_have(rows, "sandbox_seconds")
-        sandboxes = total(rows, "sandbox_seconds") if known else total(metrics, "seconds")
-        if kind != "train" and not _all_have(rows, "wall_seconds"):
-            notes.append(
-                "It did not record how its trials overlapped, so they count as if run one at a time."
-            )
-        if "seconds/agent" in rows[0]:
-            notes.append("Harbor times the model and its commands together. Both are under rollouts.")
-    elif conditions.get("sandbox") and not overheads:
-        sandboxes = total(metrics, "seconds/reward")
-        notes += ["It did not time its sandboxes, so one counts as busy during all its grading."] * bool(
-            metrics
-        )
-    else:
-        sandboxes = total(metrics, "sandbox_seconds")
-
-    replies = [] if kind == "kernel" else [*rows, *heldout]
-    tokens = {
-        name: total(replies, key) if _all_have(replies, key) else None
-        for name, key in {"read": "prompt_tokens", "written": "tokens"}.items()
-    }
-    notes += [f"It did not count the tokens {name}." for name, count in tokens.items() if count is None]
-    return Ledger(
-        kind=kind,
-        steps=len(metrics) if kind == "train" else 1,
-        rollouts=len(rows) + len(heldout),
-        tokens=tokens | {"judge": total(metrics, "judge_tokens") + overhead["judge_tokens"]},
-        seconds=step_seconds(kind, metrics, rows)
-        | {name: used["seconds"] + 0.0 for name, used in overheads.items()},
-        sandbox_seconds=sandboxes + overhead["sandbox_seconds"],
-        overhead=overhead,
-        gpus=gpus_used(run),
-        notes=notes,
-    )
+# A job's inputs, measured
 
 
-# A job's inputs, measured. The model is asked about the run that was made, and its pace is scaled to fit.
-
-
-CHARACTERS_PER_TOKEN = 4
-
-
-def lengths(batches: list[list[Row]]) -> dict[str, Any]:
-    """The turns and token counts of a typical rollout, from batches of rows."""
-    rows = [row for batch in batches for row in batch]
-    turns = max(1, round(fmean(row.get("turns") or 1 for row in rows)))
-    reply = total(rows, "tokens") / len(rows) / turns
-    longest = fmean(
-        max((row.get("tokens") or 0) / (row.get("turns") or 1) for row in batch) for batch in batches
-    )
-    read = fmean(_tokens_read(row) for row in rows) / turns  # By the middle turn.
-    last = total(rows, "context") / len(rows) - reply
-    growth = max(reply, 2 * (last - read) / (turns - 1)) if turns > 1 else reply
-    return {
-        "turns": turns,
-        "prompt_tokens": max(0.0, read - growth * (turns - 1) / 2),
-        "reply_tokens": reply,
-        "longest_tokens": longest,
-        "output_tokens": growth - reply,
-    }
-
-
-def novelty(rows: list[Row]) -> float:
-    """From the replies' characters, so that it needs no tokenizer. Episodes are taken to share nothing."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row.get("step"), row["id"]].append(row.get("completion") or "")
-    later = sum(fmean(map(len, texts)) * (len(texts) - 1) for texts in groups.values())
-    neighbours = (pair for texts in groups.values() for pair in pairwise(sorted(texts)))
-    repeated = sum(len(commonprefix(pair)) for pair in neighbours)  # noqa: RUF071 - They are not paths.
-    return max(0.0, 1 - repeated / later) if later and not are_trials(rows) else 1.0
-
-
-def _tokens_read(row: Row) -> float:
-    known = row.get("prompt_tokens")
-    return len(str(row.get("prompt") or "")) / CHARACTERS_PER_TOKEN if known is None else known
-
-
-def grading(rollouts: int, turns: int, seconds: float, sandbox_seconds: float) -> dict[str, Any]:
-    """Inputs under which evaluating so many rollouts takes `seconds`, and about `sandbox_seconds`."""
-    at_once = min(max(1, round(sandbox_seconds / seconds)), rollouts) if seconds else 1
-    return {"concurrency": at_once, "eval_seconds": seconds / rounds(rollouts, at_once) / turns}
-
-
-def fit_sampling(job: Job, seconds: float) -> Throughput:
-    """The pace at which one step's sampling takes `seconds`."""
-    expected = model.sampling_seconds(job)
-    return job.pace.slower_sampling(seconds / expected) if expected else job.pace
-
-
-def teaching_at(share: float, measured_size: int, group_size: int) -> float:
-    """The share of groups with mixed rewards, at another group size.
-
-    Some tasks always get one reward and others seldom do, so agreement fades slowly as groups grow. Here the next
-    rollout agrees with the n before it with chance n / (n + variety), and `variety` is fitted to what was seen.
-    """
-    from scipy.optimize import brentq
-
-    def mixed(variety: float, size: int) -> float:
-        return 1 - prod(n / (n + variety) for n in range(1, min(size, 10_000)))
-
-    if group_size == measured_size or not 0 < share < 1:
-        return share
-    return mixed(brentq(lambda variety: mixed(variety, measured_size) - share, 0, 1e12), group_size)
-
-
-def measured_inputs(books: RunTables) -> dict[str, Any]:
-    """The inputs that describe the run, but for its prices and its pace."""
-    run, metrics, rows = books.run, books.metrics, books.rollouts
+def measured_inputs(tables: RunTables) -> dict[str, Any]:
+    """The inputs that describe the run, but for its prices and its throughput."""
+    run, metrics, rows = tables.run, tables.metrics, tables.rollouts
     kind, config = run.info["kind"], run.config
     if not metrics or not rows:
         raise InputError(f"{run.path} has not finished a step, so there is nothing to measure. Resume it.")
     overheads = {name: used["seconds"] for name, used in (run.info.get("overheads") or {}).items()}
     batches = _by_step(rows)
     inputs = lengths(list(batches.values()))
-    # Only our own sampler computes once what replies have in common.
+    # Only our own sampler computes once what completions have in common.
     is_local = "device" in (run.info.get("machine") or {})
     if kind != "kernel" and is_local and run.info.get("engine", "fast") == "fast":
         inputs["novelty"] = novelty(rows)
     if kind == "train":
-        inputs |= _training_inputs(books, overheads)
+        inputs |= _training_inputs(tables, overheads)
     else:
         runs = config.get("runs", 1)
         inputs |= {"prompts": rounds(len(rows), runs), "group_size": runs, "training": False}
@@ -319,9 +260,8 @@ def measured_inputs(books: RunTables) -> dict[str, Any]:
     seconds = step_seconds(kind, metrics, rows)["evaluation"] / len(batches)
     if are_trials(rows):
         if total(rows, "seconds/agent") and not inputs["reply_tokens"]:
-            inputs["reply_tokens"] = (
-                1.0  # Harbor timed an agent that wrote nothing, and a pace needs some work.
-            )
+            # Harbor timed an agent that wrote nothing, and a throughput needs some work.
+            inputs["reply_tokens"] = 1.0
         at_once = (run.info.get("machine") or {}).get("concurrency", 1)
         each = seconds / rounds(size, at_once)
         starting = total(rows, "seconds/startup")
@@ -333,18 +273,11 @@ def measured_inputs(books: RunTables) -> dict[str, Any]:
     return inputs | grading(size, 1, seconds, total(metrics, "sandbox_seconds") / len(batches))
 
 
-def _by_step(rows: list[Row]) -> dict[Any, list[Row]]:
-    steps = defaultdict(list)
-    for row in rows:
-        steps[row.get("step")].append(row)
-    return steps
-
-
-def _training_inputs(books: RunTables, overheads: dict[str, float]) -> dict[str, Any]:
+def _training_inputs(tables: RunTables, overheads: dict[str, float]) -> dict[str, Any]:
     """Takes the overheads that grow with a run out of `overheads`."""
-    run, metrics = books.run, books.metrics
+    run, metrics = tables.run, tables.metrics
     config, preflight = run.config, run.info["preflight"]
-    is_fast, points = run.info["engine"] == "fast", _by_step(books.heldout)
+    is_fast, points = run.info["engine"] == "fast", _by_step(tables.heldout)
     mixed = 1 - fmean(row["uniform_groups"] for row in metrics)
     groups = len(metrics) * config["prompts_per_step"]
     saved = rounds(len(metrics), config["checkpoint_every"])
@@ -369,38 +302,112 @@ def _training_inputs(books: RunTables, overheads: dict[str, float]) -> dict[str,
     }
 
 
-def fitted_pace(books: RunTables, job: Job) -> Throughput:
-    """`job` describes the run, at a first guess of its pace."""
-    run, metrics, kind = books.run, books.metrics, books.run.info["kind"]
-    sampling = step_seconds(kind, metrics, books.rollouts)["rollouts"] / job.steps
+def lengths(batches: list[list[Row]]) -> dict[str, Any]:
+    """The turns and token counts of a typical rollout, from batches of rows."""
+    rows = [row for each in batches for row in each]
+    turns = max(1, round(fmean(row.get("turns") or 1 for row in rows)))
+    completion = total(rows, "tokens") / len(rows) / turns
+    longest = fmean(
+        max((row.get("tokens") or 0) / (row.get("turns") or 1) for row in each) for each in batches
+    )
+    read = fmean(_tokens_read(row) for row in rows) / turns  # By the middle turn.
+    last = total(rows, "context") / len(rows) - completion
+    growth = max(completion, 2 * (last - read) / (turns - 1)) if turns > 1 else completion
+    return {
+        "turns": turns,
+        "prompt_tokens": max(0.0, read - growth * (turns - 1) / 2),
+        "reply_tokens": completion,
+        "longest_tokens": longest,
+        "output_tokens": growth - completion,
+    }
+
+
+def novelty(rows: list[Row]) -> float:
+    """From the completions' characters, so that it needs no tokenizer. Episodes are taken to share nothing."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.get("step"), row["id"]].append(row.get("completion") or "")
+    later = sum(fmean(map(len, texts)) * (len(texts) - 1) for texts in groups.values())
+    neighbours = (pair for texts in groups.values() for pair in pairwise(sorted(texts)))
+    repeated = sum(len(commonprefix(pair)) for pair in neighbours)  # noqa: RUF071 - They are not paths.
+    return max(0.0, 1 - repeated / later) if later and not are_trials(rows) else 1.0
+
+
+def grading(rollouts: int, turns: int, seconds: float, sandbox_seconds: float) -> dict[str, Any]:
+    """Inputs under which evaluating so many rollouts takes `seconds`, and about `sandbox_seconds`."""
+    at_once = min(max(1, round(sandbox_seconds / seconds)), rollouts) if seconds else 1
+    return {"concurrency": at_once, "eval_seconds": seconds / rounds(rollouts, at_once) / turns}
+
+
+def teaching_at(share: float, measured_size: int, group_size: int) -> float:
+    """The share of groups with mixed rewards, at another group size.
+
+    Some tasks always get one reward and others seldom do, so agreement fades slowly as groups grow. Here the next
+    rollout agrees with the n before it with probability n / (n + variety), and `variety` is fitted to what was seen.
+    """
+    from scipy.optimize import brentq
+
+    def mixed(variety: float, size: int) -> float:
+        return 1 - prod(n / (n + variety) for n in range(1, min(size, 10_000)))
+
+    if group_size == measured_size or not 0 < share < 1:
+        return share
+    return mixed(brentq(lambda variety: mixed(variety, measured_size) - share, 0, 1e12), group_size)
+
+
+def _tokens_read(row: Row) -> float:
+    known = row.get("prompt_tokens")
+    return len(str(row.get("prompt") or "")) / CHARACTERS_PER_TOKEN if known is None else known
+
+
+def _by_step(rows: list[Row]) -> dict[Any, list[Row]]:
+    steps = defaultdict(list)
+    for row in rows:
+        steps[row.get("step")].append(row)
+    return steps
+
+
+# Its throughput, fitted
+
+
+def fitted_throughput(tables: RunTables, job: Job) -> Throughput:
+    """`job` describes the run, at a first guess of its throughput."""
+    run, metrics, kind = tables.run, tables.metrics, tables.run.info["kind"]
+    sampling = step_seconds(kind, metrics, tables.rollouts)["rollouts"] / job.steps
     pace = fit_sampling(job, sampling)
     if kind != "train":
         return pace
-    gradient = _gradient_scale(books, job)
+    gradient = _gradient_scale(tables, job)
     update = median(row["seconds/optimiser"] for row in metrics) / job.updates
     pace = replace(pace, trained_token=gradient * pace.trained_token, update=max(0.0, update))
     if job.heldout_tasks and (held := (run.info.get("overheads") or {}).get("heldout")):
-        point = model.batch(model.heldout_job(replace(job, pace=pace)))
-        each = held["seconds"] * job.heldout_tasks / len(books.heldout)
+        point = batch(heldout_job(replace(job, pace=pace)))
+        each = held["seconds"] * job.heldout_tasks / len(tables.heldout)
         pace = replace(pace, heldout=max(0.0, each - point.evaluation) / (point.sampling or 1))
     return pace
 
 
-def _gradient_scale(books: RunTables, job: Job) -> float:
-    """The median step's, so that one slow step does not set the pace of a long run."""
-    batches, skips, scales = _by_step(books.rollouts), job.packed and not books.run.config["beta"], []
-    for row in books.metrics:
+def fit_sampling(job: Job, seconds: float) -> Throughput:
+    """The throughput at which one step's sampling takes `seconds`."""
+    expected = sampling_seconds(job)
+    return job.pace.slower_sampling(seconds / expected) if expected else job.pace
+
+
+def _gradient_scale(tables: RunTables, job: Job) -> float:
+    """The median step's, so that one slow step does not set the speed of a long run."""
+    batches, skips, scales = _by_step(tables.rollouts), job.packed and not tables.run.config["beta"], []
+    for row in tables.metrics:
         rows = batches[row["step"]]
         seen = lengths([rows])
         seen.update(novelty=novelty(rows), teaching=1 - skips * row["uniform_groups"])
         seen["shared_tokens"] = min(job.shared_tokens, seen["prompt_tokens"])
-        if expected := model.gradient_seconds(replace(job, **seen)):
+        if expected := gradient_seconds(replace(job, **seen)):
             scales.append(row["seconds/gradient"] / expected)
-    return median(scales or [1.0])  # If no group taught, there is only the arithmetic.
+    return median(scales or [1.0])  # If no group had a gradient, there is only the arithmetic.
 
 
 def for_size(pace: Throughput, measured: Throughput, wanted: Throughput) -> Throughput:
-    """A pace that was fitted where arithmetic gives `measured`, moved to where it gives `wanted`."""
+    """A throughput that was fitted where arithmetic gives `measured`, moved to where it gives `wanted`."""
     rates = ("forward", "token", "cached_token", "trained_token", "update")
     moved = {name: getattr(pace, name) * getattr(wanted, name) / getattr(measured, name) for name in rates}
     return replace(wanted, **moved, heldout=pace.heldout)

@@ -10,7 +10,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from rlvr_lab.errors import InputError
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.tasks.choices import (
     Numbered,
     Numbering,
@@ -46,6 +46,15 @@ _LIKELY = {
     "tests": ("test_cases", "unit_tests", "asserts", "test_code", "ground_truth"),
     "completion": ("response", "generation", "output", "reply", "prediction", "text"),
 }
+
+
+class MissingColumn(InputError):
+    """No column fills a field that is needed. A caller with its own way to name one words the advice itself."""
+
+    problem: str
+    """The message without its advice."""
+    pair: str
+    """The likeliest column, as in `answer=solution`."""
 
 
 def known_names(fields: Mapping[str, str] | None, needs: Sequence[str]) -> set[str]:
@@ -212,10 +221,16 @@ def match_columns(
             guesses = [key for key in _LIKELY.get(field, ()) if key in free]
             guesses += difflib.get_close_matches(field, list(free), 1)
             guess = " ".join(free[guesses[0]].split()) if guesses else "COLUMN"
-            pair = f"{field}={guess}" if re.fullmatch(r"[\w.-]+", guess) else json.dumps(f"{field}={guess}")
-            how = f"fields={json.dumps({field: guess})}" if table.in_memory else f"--field {pair}"
-            raise InputError(f"{table.name} has no {field} column {listing}. Name it with {how}.")
+            raise _missing_column(f"{table.name} has no {field} column {listing}.", field, guess)
     return Columns(table, chosen, named, mbpp)
+
+
+def _missing_column(problem: str, field: str, guess: str) -> MissingColumn:
+    pair = f"{field}={guess}" if re.fullmatch(r"[\w.-]+", guess) else json.dumps(f"{field}={guess}")
+    how = Argument(f"fields={json.dumps({field: guess})}", f"--field {pair}")
+    error = MissingColumn(f"{problem} Name it with ", how, ".")
+    error.problem, error.pair = problem, pair
+    return error
 
 
 def _text(cell: Any, what: str) -> str:

@@ -23,6 +23,10 @@ _GIVE_UP_AFTER = 5_000  # Draws in a row that brought no new question.
 _SKIP_FORM_AFTER = 100
 
 
+class MissingSplit(InputError):
+    """The source has splits, but not the one that was asked for."""
+
+
 class TooFew(InputError):
     """A generator has fewer different questions than were asked for."""
 
@@ -37,9 +41,10 @@ def _distinct(
     difficulties: tuple[str, ...],
 ) -> list[Task]:
     """Call `draw` until it has given `count` different tasks."""
-    for what, value, known in (("split", split, SPLITS), ("difficulty", difficulty, difficulties)):
-        if value not in known:
-            raise InputError(f"{name} has no {what} {value!r}. Choose from: {', '.join(known)}.")
+    if split not in SPLITS:
+        raise MissingSplit(f"{name} has no split {split!r}. Choose from: {', '.join(SPLITS)}.")
+    if difficulty not in difficulties:
+        raise InputError(f"{name} has no difficulty {difficulty!r}. Choose from: {', '.join(difficulties)}.")
     if not 0 <= count <= MAX_COUNT:
         raise InputError(f"{name} makes from 0 to {MAX_COUNT:,} tasks at a time, not {count}.")
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks.columns import known_names, lacking, match_columns
-from rlvr_lab.tasks.generators import GENERATORS, TooFew
+from rlvr_lab.tasks.generators import GENERATORS, MissingSplit, TooFew
 from rlvr_lab.tasks.spreadsheets import is_saved_csv, read_delimited, read_saved_csv, read_workbook
 from rlvr_lab.tasks.tables import Table, check_size, read_bytes, read_json, read_objects, read_parquet
 from rlvr_lab.tasks.task import Task
@@ -215,8 +215,8 @@ def _read_hub(source: str, split: str | None, limit: int | None) -> Table:
         ) from error
     split = split or named_split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
-        raise InputError(f"{name} has no split {split!r}. Name one of: {', '.join(splits)}.")
-    return Table(source, read_objects(itertools.islice(splits[split], limit), source).rows)
+        raise MissingSplit(f"{name} has no split {split!r}. Name one of: {', '.join(splits)}.")
+    return read_objects(itertools.islice(splits[split], limit), source)
 
 
 def _generate(source: str, split: str | None, limit: int | None, seed: int) -> Table:
@@ -225,7 +225,7 @@ def _generate(source: str, split: str | None, limit: int | None, seed: int) -> T
     level = {"difficulty": difficulty} if difficulty else {}
     make = partial(_gym_tasks, source) if is_gym_source(source) else partial(GENERATORS[name], **level)
     tasks = make(limit or BUILT_IN_COUNT, split=split or "train", seed=seed)
-    return Table(source, read_objects(tasks, source).rows)
+    return read_objects(tasks, source)
 
 
 # reasoning-gym's generators: `gym:NAME`, or `gym:NAME:option=value,option=value`
@@ -243,7 +243,7 @@ def gym_package() -> Any:
 def _gym_tasks(source: str, count: int, *, split: str, seed: int) -> list[Task]:
     """A hash of the question picks its split, so no seed puts a test question into training."""
     if split not in _GYM_SPLITS:
-        raise InputError(f"{source} has no split {split!r}. Name one of: {', '.join(_GYM_SPLITS)}.")
+        raise MissingSplit(f"{source} has no split {split!r}. Name one of: {', '.join(_GYM_SPLITS)}.")
     name, _, written = source.removeprefix("gym:").partition(":")
     options = _gym_options(source, written)
     starts = itertools.count(seed * _GYM_SEEDS_APART, _GYM_BATCH)

@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.tasks.generators import TooFew
+from rlvr_lab.tasks.generators import MissingSplit, TooFew
 from rlvr_lab.tasks.load import is_generated, is_hub_id, load_tasks
 from rlvr_lab.tasks.task import Task
 
@@ -78,11 +79,8 @@ def heldout_pool(
     """The test split, if the source has one and names no other. Otherwise the whole source."""
     reading: dict[str, Any] = {"limit": limit, "fields": fields, "needs": needs}
     if is_generated(source) or (is_hub_id(source) and source.count(":") < 2):
-        try:
+        with suppress(MissingSplit):
             return load_tasks(source, split="test", **reading)
-        except InputError as error:
-            if "has no split" not in str(error):
-                raise
     return load_tasks(source, **reading)
 
 

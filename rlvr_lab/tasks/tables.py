@@ -41,8 +41,6 @@ class Row:
 class Table:
     name: str
     rows: list[Row]
-    in_memory: bool = False
-    """Its reader is a Python caller, to whom a command-line flag is no help."""
     is_sheet: bool = False
     """A person or a spreadsheet may have written it, so its text may be damaged or in another locale."""
     semicolons: bool = False
@@ -242,7 +240,7 @@ def read_objects(source: Any, name: str = "The data") -> Table:
         items = _arrow_rows(name, source.with_format("arrow").iter(batch_size=1000))
     else:
         items = source
-    return Table(name, _numbered(name, items), in_memory=True)
+    return Table(name, _numbered(name, items))
 
 
 def _numbered(name: str, items: Iterable[object]) -> list[Row]:

@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 
 from rlvr_lab import InputError, Task, load_tasks
-from rlvr_lab.tasks.generators import word_problems
+from rlvr_lab.tasks.columns import MissingColumn
+from rlvr_lab.tasks.generators import MissingSplit, word_problems
+from rlvr_lab.tasks.splits import heldout_pool
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
 
@@ -77,11 +79,12 @@ def test_a_missing_answer_column_matters_only_if_needed(tmp_path, monkeypatch):
     (tmp_path / "tasks.csv").write_text("question,solution\nq,4\n")
     assert answers("tasks.csv") == [None]
     assert answers("tasks.csv", needs=("answer",), fields={"answer": "solution"}) == ["4"]
-    with pytest.raises(InputError) as error:
+    with pytest.raises(MissingColumn) as error:
         load_tasks("tasks.csv", needs=("answer",))
-    assert str(error.value) == (
-        "tasks.csv has no answer column (found: question, solution). Name it with --field answer=solution."
-    )
+    problem = "tasks.csv has no answer column (found: question, solution)."
+    assert (error.value.problem, error.value.pair) == (problem, "answer=solution")
+    assert error.value.in_shell == f"{problem} Name it with --field answer=solution."
+    assert str(error.value) == problem + ' Name it with fields={"answer": "solution"}.'
 
 
 @pytest.mark.parametrize(
@@ -136,10 +139,18 @@ def test_hub_ids_name_config_and_split(hub):
     assert load_tasks("openai/gsm8k", split="test")[1].prompt == "main test 2"
     assert load_tasks("some/set-1.5:socratic:test")[0].prompt == "socratic test 1"
     assert hub == ["openai/gsm8k", "openai/gsm8k", "some/set-1.5"]
-    with pytest.raises(InputError, match=r"no split 'dev'. Name one of: train, test"):
+    with pytest.raises(MissingSplit, match=r"no split 'dev'. Name one of: train, test"):
         load_tasks("openai/gsm8k::dev")
     with pytest.raises(InputError, match=r"Config name is missing.*owner/name\[:config"):
         load_tasks("some/set")
+
+
+def test_a_hub_source_without_a_test_split_is_held_out_whole(hub, tmp_path):
+    reading = {"limit": 1, "fields": None, "needs": ()}
+    assert heldout_pool("openai/gsm8k", **reading)[0].prompt == "main test 1"
+    card = tmp_path / "README.md"
+    card.write_text(card.read_text().replace("split: test", "split: validation"))
+    assert heldout_pool("openai/gsm8k", **reading)[0].prompt == "main train 1"
 
 
 @pytest.mark.parametrize(

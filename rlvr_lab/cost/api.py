@@ -3,10 +3,10 @@
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from rlvr_lab.cost.bill import Bill
-from rlvr_lab.cost.job import Job, Throughput, amount, make_job
+from rlvr_lab.cost.job import Billing, Job, NonZero, Quantity, Throughput
 from rlvr_lab.cost.model import estimate
 from rlvr_lab.cost.prices import PRICES, Prices, Rates, choose, choose_rates, presets
 from rlvr_lab.cost.usage import (
@@ -19,71 +19,192 @@ from rlvr_lab.cost.usage import (
     reading,
     run_rates,
     teaching_at,
+    unpriced_notes,
 )
-from rlvr_lab.errors import InputError, whole_number
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.runs.folder import Run, as_run
+from rlvr_lab.settings import Count, between, checked, checks_names
 
 PARAMETERS = 7e9
-_GUESSED_PARAMETERS = 135e6  # A fitted pace hardly depends on it.
+_GUESSED_PARAMETERS = 135e6  # A fitted throughput hardly depends on it.
+_Parameters = Annotated[float, between(10_000, 10**14)]
 
 
-def cost(*, preset: str | None = None, like: Run | str | Path | None = None, **inputs: Any) -> Bill:
-    """Estimate a run's bill, in dollars and in wall time. docs/cost.md lists the `inputs`.
+@checks_names
+def cost(
+    *,
+    preset: str | None = None,
+    like: Run | str | Path | None = None,
+    prompts: int | None = None,
+    group_size: int | None = None,
+    steps: int | None = None,
+    turns: int | None = None,
+    parameters: float | None = None,
+    lora: bool | None = None,
+    training: bool | None = None,
+    prompt_tokens: float | None = None,
+    reply_tokens: float | None = None,
+    output_tokens: float | None = None,
+    shared_tokens: float | None = None,
+    longest_tokens: float | None = None,
+    novelty: float | None = None,
+    cache: bool | None = None,
+    teaching: float | None = None,
+    packed: bool | None = None,
+    updates: int | None = None,
+    eval_seconds: float | None = None,
+    concurrency: int | None = None,
+    timeout: float | None = None,
+    billing: Billing | None = None,
+    startup_seconds: float | None = None,
+    failure_rate: float | None = None,
+    failure_seconds: float | None = None,
+    staleness: int | None = None,
+    judge_seconds: float | None = None,
+    start_seconds: float | None = None,
+    heldout_tasks: int | None = None,
+    heldout_every: int | None = None,
+    preflight_prompts: int | None = None,
+    checkpoint_seconds: float | None = None,
+    checkpoint_every: int | None = None,
+    prices: str | Path | Prices | None = None,
+    hardware: str | None = None,
+    gpus: int | None = None,
+    hardware_price: float | None = None,
+    sandbox_type: str | None = None,
+    sandbox_price: float | None = None,
+    sandbox_gpus: int | None = None,
+    judge: str | None = None,
+    judge_price: float | None = None,
+    gpu_memory: float | None = None,
+    throughput: Throughput | None = None,
+) -> Bill:
+    """Estimate a run's bill, in dollars and in wall time.
 
-    The first are prompts, group_size, steps, turns, eval_seconds and sandbox_price.
-    preset: start from a typical job: math, code, swe, kernels or speedrun.
-    like: start from a run folder's settings, and the lengths and pace that it measured.
+    An argument that is None takes its value from the `preset` or the run that it is `like`, or else its default.
+
+    Args:
+        preset: Start from a typical job: `math`, `code`, `swe`, `kernels` or `speedrun`.
+        like: Start from a run folder's settings, and the lengths and throughput that it measured.
+        prompts: The tasks in a step. Needed without `preset` or `like`.
+        group_size: The rollouts of each task. Needed without `preset` or `like`.
+        steps: The training steps. By default 1.
+        turns: The completions in a rollout, each evaluated once. By default 1.
+        parameters: The model's size. By default 7e9.
+        lora: Only adapters are trained. It changes what must fit in memory, and not the times.
+        training: With False, the job is an evaluation of `prompts` tasks, `group_size` times each.
+        prompt_tokens: The mean length of a prompt. By default 256.
+        reply_tokens: The mean length of one turn's completion. By default 512.
+        output_tokens: What the sandbox prints after each turn, for the model to read. By default 0.
+        shared_tokens: The opening that all prompts have in common. By default 0.
+        longest_tokens: A batch's longest completion, which sampling waits for. By default the mean.
+        novelty: The share of a completion that is left once it parts from its group's earlier ones. Only that
+            is computed. By default 1.
+        cache: With False, sampling keeps nothing that it has read, between turns or across a group.
+        teaching: The share of groups that the gradient passes through. By default 1.
+        packed: Training reads a group's prompt once, and not once for each rollout.
+        updates: The optimiser updates in a step. By default 1.
+        eval_seconds: What one evaluation takes. There is one a turn. By default 0.
+        concurrency: The most sandboxes at once. By default there is no limit.
+        timeout: The most seconds for one rollout. By default there is no limit.
+        billing: A sandbox is charged while it is `busy` (the default), for the whole `episode`, or as a `pool`
+            that stays up all run.
+        startup_seconds: What a sandbox takes to start, once for each rollout. By default the sandbox type's.
+        failure_rate: The share of starts that fail, and are tried again. By default 0.
+        failure_seconds: What a failed start wastes. By default the timeout, or else a start.
+        staleness: How many batches may be sampled ahead, up to 1,000. The default, 0, is synchronous.
+        judge_seconds: The wait for a step's verdicts. By default the judge's.
+        start_seconds: Once a run: loading the model or starting its server, and saving it. By default 0.
+        heldout_tasks: The tasks that are scored before and after training. By default 0.
+        heldout_every: Also score those every so many steps.
+        preflight_prompts: The groups that preflight samples. By default 0.
+        checkpoint_seconds: What saving one checkpoint takes. By default 0.
+        checkpoint_every: The steps between checkpoints. The last step always has one.
+        prices: A price file of your own, or what `load_prices` returned.
+        hardware: What samples and trains: `h100`, `a100`, `laptop`, or another in the price file. By default `h100`.
+        gpus: How many of those. By default 8, unless they are CPUs.
+        hardware_price: Dollars an hour for each, in place of the price file's.
+        sandbox_type: `none` (the default), `cpu`, `gpu`, or another in the price file.
+        sandbox_price: Dollars an hour for a sandbox, in place of the type's.
+        sandbox_gpus: The GPUs in a sandbox, each at that price. By default 1.
+        judge: A model that grades each rollout: `self-hosted-8b`, `gpt-4o`, or another in the price file.
+        judge_price: Dollars for a million tokens judged, in place of the judge's.
+        gpu_memory: The gigabytes in each GPU, which the model must fit in. By default the hardware's.
+        throughput: Measured seconds for each unit of work, as preflight finds them, in place of arithmetic.
     """
-    given = {name: value for name, value in inputs.items() if value is not None}
+    return _bill({name: value for name, value in locals().items() if value is not None})
+
+
+def _bill(given: dict[str, Any]) -> Bill:
+    """`given` holds the arguments of `cost` that are not None. Those that are no field of a Job are taken out."""
+    preset, like = given.pop("preset", None), given.pop("like", None)
     for name, path in {"like": like, "prices": given.get("prices")}.items():
         if not isinstance(path, str | Path | Run | Prices | None):
             raise InputError(f"{name} is {path!r}. Give a path.")
     if preset is not None and like is not None:
         raise InputError("preset and like each supply a whole job. Give one or the other.")
     if preset is not None:
-        typical = choose("preset", preset, presets())
-        if "sandbox_type" in given:  # The user's sandbox is not the preset's, and may be free or not.
-            typical.pop("sandbox_gpus", None)
-        if "sandbox_price" in given:
-            del typical["sandbox_type"]
-        given = typical | given
+        given = _with_preset(preset, given)
     prices = {name: given.pop(name) for name in PRICES if name in given}
-    size = given.pop("parameters", None)
-    size = None if size is None else amount("parameters", size, 10_000, 10**14)
-    lora, memory = given.pop("lora", None), given.pop("gpu_memory", None)
-    if not isinstance(lora, bool | None):
-        raise InputError(f"lora is {lora!r}. Give True or False.")
-    memory = None if memory is None else amount("gpu_memory", memory, 0.001)
+    size = checked("parameters", given.pop("parameters", None), _Parameters | None)
+    lora = checked("lora", given.pop("lora", None), bool | None)
+    memory = checked("gpu_memory", given.pop("gpu_memory", None), NonZero | None)
 
     unpriced = []
     if like is None:
-        rates = choose_rates(hardware=prices.pop("hardware", "h100"), **prices)
-        start: dict[str, Any] = {"pace": rates.hardware.pace(size or PARAMETERS, rates.count)}
-        basis = f"Not measured: the times of rollouts and training are arithmetic for {_size(size or PARAMETERS)}."
-        held = None if "pace" in given else size or PARAMETERS  # A pace was measured, so its model fitted.
-        basis = "The pace was measured, and does not change with the hardware." if "pace" in given else basis
+        rates, size = choose_rates(hardware=prices.pop("hardware", "h100"), **prices), size or PARAMETERS
+        start: dict[str, Any] = {"throughput": rates.hardware.throughput(size, rates.count)}
+        basis = f"Not measured: the times of rollouts and training are arithmetic for {_size(size)}."
+        must_fit = size
+        if "throughput" in given:  # It was measured, so its model fitted.
+            basis, must_fit = "The throughput was measured, and does not change with the hardware.", None
     else:
         run = as_run(like)
         rates = run_rates(gpus_used(run), prices)
         with reading(run):
             tables = RunTables(run)
             start, basis = _like(tables, rates, size, given)
-            held = _size_to_check(run, rates, size, is_same_job=lora is None and "training" not in given)
+            must_fit = _size_to_check(run, rates, size, is_same_job=lora is None and "training" not in given)
             lora = bool(run.info["config"].get("lora_rank")) if lora is None else lora
-            unpriced = ledger_of(tables).unpriced(prices)
-    charges = {name: getattr(rates, name) for name in ("hardware_price", "sandbox_price", "judge_price")}
-    waits = {name: value for name in ("startup_seconds", "judge_seconds") if (value := getattr(rates, name))}
-    job = make_job(start | charges | waits | given)
-    for name, needs in {"heldout_every": "heldout_tasks", "failure_seconds": "failure_rate"}.items():
-        if given.get(name) and needs not in given and not getattr(job, needs):
-            raise InputError(f"{name} does nothing without {needs}. Give both, or neither.")
-    if held:
-        _check_fit(held, rates, memory or rates.hardware.memory_gb, training=job.training and not lora)
+            unpriced = unpriced_notes(ledger_of(tables), prices)
+
+    job = _job(start, rates, given)
+    if must_fit:
+        _check_fit(must_fit, rates, memory or rates.hardware.memory_gb, training=job.training and not lora)
     bill = estimate(job)
     notes = [_in_words(job), *bill.notes, basis]
     if preset is not None:
         notes.append(f"The preset {preset} holds published figures, and some assumed lengths.")
     return replace(bill, notes=[*notes, *rates.notes, *unpriced])
+
+
+def _with_preset(preset: str, given: dict[str, Any]) -> dict[str, Any]:
+    typical = choose("preset", preset, presets())
+    if "sandbox_type" in given:  # The user's sandbox is not the preset's, and may be free or not.
+        typical.pop("sandbox_gpus", None)
+    if "sandbox_price" in given:
+        del typical["sandbox_type"]
+    return typical | given
+
+
+def _job(start: dict[str, Any], rates: Rates, given: dict[str, Any]) -> Job:
+    """What was `given` overrides the price file's waits, and those override what was measured or assumed."""
+    charges = {name: getattr(rates, name) for name in ("hardware_price", "sandbox_price", "judge_price")}
+    waits = {name: value for name in ("startup_seconds", "judge_seconds") if (value := getattr(rates, name))}
+    inputs = start | charges | waits | given
+    if not inputs.keys() >= {"prompts", "group_size"}:
+        raise InputError(
+            "Give ",
+            Argument("prompts and group_size", "--prompts and --group-size"),
+            ", or take them from a ",
+            Argument("preset or with like=run", "--preset or with --like RUN"),
+            ".",
+        )
+    job = Job(**inputs)
+    for name, needs in {"heldout_every": "heldout_tasks", "failure_seconds": "failure_rate"}.items():
+        if given.get(name) and needs not in given and not getattr(job, needs):
+            raise InputError(f"{name} does nothing without {needs}. Give both, or neither.")
+    return job
 
 
 def _size_to_check(run: Run, rates: Rates, size: float | None, *, is_same_job: bool) -> float | None:
@@ -97,16 +218,23 @@ def _check_fit(size: float, rates: Rates, each_gb: float | None, *, training: bo
     least = rates.hardware.least_gb(size, training=training)
     if each_gb and least > each_gb * rates.count:
         what = "weights, gradients and optimiser state" if training else "weights"
+        gpus = ceil(least / each_gb)
         raise InputError(
-            f"A model of {_size(size)} cannot fit in {rates.count:,} x {each_gb:g} GB of memory: its {what} take "
-            f"at least {least:,.0f} GB. Give --gpus {ceil(least / each_gb)} or more, "
-            f"{'--lora if only adapters are trained, ' * training}or --gpu-memory if each has more."
+            f"A model of {_size(size)} cannot fit in {rates.count:,} x {each_gb:g} GB of memory: "
+            f"its {what} take at least {least:,.0f} GB. Give ",
+            Argument(f"gpus={gpus}", f"--gpus {gpus}"),
+            " or more, ",
+            *[Argument("lora=True", "--lora"), " if only adapters are trained, "] * training,
+            "or ",
+            Argument("gpu_memory", "--gpu-memory"),
+            " if each has more.",
         )
 
 
 def _like(
     tables: RunTables, rates: Rates, size: float | None, given: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
+    """The inputs that a run measured, adjusted to those that are `given`, and a note on their basis."""
     run, inputs = tables.run, measured_inputs(tables)
     inputs["shared_tokens"] = min(inputs.get("shared_tokens", 0), inputs["prompt_tokens"])
     own_size, gpus = (run.info.get("machine") or {}).get("parameters"), gpus_used(run)
@@ -114,34 +242,36 @@ def _like(
     if not own_size and (bool(size) if is_same_kind else not size):
         advice = "Leave parameters out" if size else "Give parameters"
         raise InputError(f"{run.path} does not say how large its model was, to scale from. {advice}.")
-    wanted = rates.hardware.pace(size or own_size or _GUESSED_PARAMETERS, rates.count)
+    wanted = rates.hardware.throughput(size or own_size or _GUESSED_PARAMETERS, rates.count)
     if is_same_kind:
-        guess = rates.hardware.pace(own_size or _GUESSED_PARAMETERS, gpus or 1)
-        pace: Throughput = for_size(fitted_throughput(tables, Job(**inputs, pace=guess)), guess, wanted)
-        basis = f"Lengths and pace were measured in {run.path.name}"
+        guess = rates.hardware.throughput(own_size or _GUESSED_PARAMETERS, gpus or 1)
+        throughput: Throughput = for_size(
+            fitted_throughput(tables, Job(**inputs, throughput=guess)), guess, wanted
+        )
+        basis = f"Lengths and throughput were measured in {run.path.name}"
         basis += (
             f", and scaled by arithmetic to {_size(size or own_size)}."
             if wanted != guess and own_size
             else "."
         )
     else:
-        pace = wanted
-        basis = f"Lengths were measured in {run.path.name}. On other hardware, the pace is only arithmetic."
+        throughput = wanted
+        basis = (
+            f"Lengths were measured in {run.path.name}. On other hardware, the throughput is only arithmetic."
+        )
     if not run.info.get("overheads"):
         basis += " That run did not time its start or its saving, so those are left out."
 
     if "teaching" in inputs and "group_size" in given:
-        new_size = whole_number("group_size", given["group_size"], 1)
+        new_size = checked("group_size", given["group_size"], Count)
         inputs["teaching"] = teaching_at(inputs["teaching"], inputs["group_size"], new_size)
     if "reply_tokens" in given:
-        inputs["longest_tokens"] *= amount("reply_tokens", given["reply_tokens"]) / (
-            inputs["reply_tokens"] or 1
-        )
+        longer = checked("reply_tokens", given["reply_tokens"], Quantity) / (inputs["reply_tokens"] or 1)
+        inputs["longest_tokens"] *= longer
     if "prompt_tokens" in given:
-        inputs["shared_tokens"] = min(
-            inputs["shared_tokens"], amount("prompt_tokens", given["prompt_tokens"])
-        )
-    return inputs | {"pace": pace}, basis
+        prompt = checked("prompt_tokens", given["prompt_tokens"], Quantity)
+        inputs["shared_tokens"] = min(inputs["shared_tokens"], prompt)
+    return inputs | {"throughput": throughput}, basis
 
 
 def _size(parameters: float) -> str:

@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
+from typing import Annotated
 
 from rlvr_lab.cost.bill import HOUR, Bill, LineItem
-from rlvr_lab.cost.job import Job, amount
-from rlvr_lab.errors import whole_number
+from rlvr_lab.cost.job import Job, NonZero, Quantity
+from rlvr_lab.settings import Count, Natural, between, checked
 
 MAX_DRAWN_STEPS = 100_000
 _SIMULATED_CYCLES = 50
+
+# The formula passes these products of a job's inputs, so their limits are higher than an input's.
+_Tasks = Annotated[int, between(0, 10**18)]
+_TaskSeconds = Annotated[float, between(0, 10**30)]
+_PhaseSeconds = Annotated[float, between(0, 10**60)]
+_DrawnSteps = Annotated[int, between(1, MAX_DRAWN_STEPS)]
 
 
 # Tokens, and the seconds that they take
@@ -44,17 +51,27 @@ def _prompts_once(job: Job) -> float:
 
 
 def sampling_seconds(job: Job) -> float:
-    pace, written = job.pace, tokens_written(job) * _distinct(job)
+    throughput, written = job.throughput, tokens_written(job) * _distinct(job)
     # An episode needs its sandbox between turns, so no more can be under way than there are sandboxes.
-    at_once = min(pace.batch, job.concurrency or pace.batch) if job.turns > 1 else pace.batch
+    at_once = (
+        min(throughput.batch, job.concurrency or throughput.batch) if job.turns > 1 else throughput.batch
+    )
     passes = rounds(job.rollouts, at_once) * job.turns * max(job.longest_tokens or 0, job.reply_tokens)
     context = (job.prompt_tokens + job.context_tokens) / 2  # What a token looks back on, on average.
-    computed = (written + tokens_read(job)) * (1 + context / pace.long_context)
-    return passes * pace.forward + computed * pace.token + written * context * pace.cached_token
+    computed = (written + tokens_read(job)) * (1 + context / throughput.long_context)
+    return (
+        passes * throughput.forward
+        + computed * throughput.token
+        + written * context * throughput.cached_token
+    )
 
 
 def gradient_seconds(job: Job) -> float:
-    return tokens_trained(job) * (1 + job.context_tokens / job.pace.long_context) * job.pace.trained_token
+    return (
+        tokens_trained(job)
+        * (1 + job.context_tokens / job.throughput.long_context)
+        * job.throughput.trained_token
+    )
 
 
 # One batch, when there are only so many sandboxes
@@ -117,12 +134,11 @@ def evaluation_seconds(
         timeout: The seconds at which one is cut off.
         start_seconds: What the model's server takes to start.
     """
-    tasks, each = whole_number("tasks", tasks, most=10**18), amount("seconds", seconds, most=10**30)
-    if concurrency is not None:
-        whole_number("concurrency", concurrency, 1)
+    tasks, each = checked("tasks", tasks, _Tasks), checked("seconds", seconds, _TaskSeconds)
+    concurrency = checked("concurrency", concurrency, Count | None)
     if timeout is not None:
-        each = min(each, amount("timeout", timeout, 0.001))
-    return amount("start_seconds", start_seconds) + rounds(tasks, concurrency) * each
+        each = min(each, checked("timeout", timeout, NonZero))
+    return checked("start_seconds", start_seconds, Quantity) + rounds(tasks, concurrency) * each
 
 
 def failures_waited_for(tasks: int, concurrency: int | None, rate: float) -> float:
@@ -170,10 +186,10 @@ def timeline(
         lanes: How many batches can be evaluated at once. None is any number.
     """
     for name, seconds in {"rollouts": rollouts, "evaluation": evaluation, "training": training}.items():
-        amount(name, seconds, most=10**60)
-    whole_number("steps", steps, 1, MAX_DRAWN_STEPS)
-    ahead = min(whole_number("staleness", staleness), steps - 1)
-    lanes = steps if lanes is None else whole_number("lanes", lanes, 1)
+        checked(name, seconds, _PhaseSeconds)
+    steps = checked("steps", steps, _DrawnSteps)
+    ahead = min(checked("staleness", staleness, Natural), steps - 1)
+    lanes = steps if lanes is None else checked("lanes", lanes, Count)
     spans, graded, free = [], list[float](), 0.0
     for batch in range(steps + ahead):
         if batch < steps:
@@ -188,7 +204,7 @@ def timeline(
 
 
 def run_seconds(rollouts: float, evaluation: float, training: float, *, steps: int, staleness: int) -> float:
-    """Where `timeline` ends, with sandboxes to spare. A long run reaches a steady state, so only its start is simulated."""
+    """Where `timeline` ends, with sandboxes to spare. Only the start is simulated, up to a steady state."""
     simulated = min(steps, _SIMULATED_CYCLES * (staleness + 1))
     start = timeline(rollouts, evaluation, training, steps=simulated, staleness=staleness)
     busy = rollouts + training
@@ -211,7 +227,7 @@ def steps_seconds(job: Job, step: Batch, training: float) -> float:
 
 def estimate(job: Job) -> Bill:
     step, steps = batch(job), job.steps
-    training = step.finished * gradient_seconds(job) + job.training * job.updates * job.pace.update
+    training = step.finished * gradient_seconds(job) + job.training * job.updates * job.throughput.update
     pool = job.concurrency or job.rollouts * min(job.staleness + 1, steps)
     wall = steps_seconds(job, step, training)
     waiting = max(0.0, wall - steps * (step.sampling + training)) * bool(step.evaluation + job.judge_seconds)
@@ -264,8 +280,8 @@ def _cautions(job: Job, step: Batch) -> list[str]:
 
 
 def heldout_job(job: Job) -> Job:
-    slower = job.pace.slower_sampling(job.pace.heldout)
-    return replace(job, prompts=job.heldout_tasks, group_size=1, pace=slower)
+    slower = job.throughput.slower_sampling(job.throughput.heldout)
+    return replace(job, prompts=job.heldout_tasks, group_size=1, throughput=slower)
 
 
 def heldout_points(job: Job) -> int:

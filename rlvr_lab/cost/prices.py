@@ -6,12 +6,13 @@ import tomllib
 from dataclasses import MISSING, dataclass, fields
 from math import sqrt
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from rlvr_lab.cost.bill import dollars
-from rlvr_lab.cost.job import Throughput, amount
-from rlvr_lab.errors import InputError, whole_number
+from rlvr_lab.cost.job import NonZero, Quantity, Throughput
+from rlvr_lab.errors import InputError
 from rlvr_lab.installation import shipped
+from rlvr_lab.settings import Count, between, checked
 
 MAX_BYTES = 2**20
 GPUS = 8
@@ -26,7 +27,8 @@ PRICES = (
     "judge",
     "judge_price",
 )
-_RATES = ("teraflops", "gigabytes", "weight_bytes", "memory_gb")
+"""The arguments of `cost` that choose its rates."""
+_GpuCount = Annotated[int, between(1, 10**6)]
 
 # Across Llama-like models from 135M to 70B parameters, both of these go as the square root of the size.
 _CACHED_NUMBERS = 0.73  # Keys and values, for each token of context.
@@ -39,20 +41,20 @@ _UPDATE_BYTES = 28  # For each parameter, Adam reads four float32 numbers and wr
 class Hardware:
     """An entry of the price file, which explains each key."""
 
-    device: str
-    price: float
-    teraflops: float
-    gigabytes: float
-    weight_bytes: float
-    batch: int
-    memory_gb: float | None = None
+    device: Literal["cpu", "gpu"]
+    price: Quantity
+    teraflops: NonZero
+    gigabytes: NonZero
+    weight_bytes: NonZero
+    batch: Count
+    memory_gb: NonZero | None = None
     source: str = "your price file"
 
     def least_gb(self, parameters: float, *, training: bool) -> float:
         """A lower bound, with no activations, KV cache or float32 copy. `training` is of every weight."""
         return parameters * self.weight_bytes * (_TRAINING_COPIES if training else 1) / 1e9
 
-    def pace(self, parameters: float, count: float = 1) -> Throughput:
+    def throughput(self, parameters: float, count: float = 1) -> Throughput:
         """On `count` of these, each with a copy of the model and its share of the rollouts."""
         flops, speed = self.teraflops * 1e12 * count, self.gigabytes * 1e9
         return Throughput(
@@ -68,15 +70,15 @@ class Hardware:
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxPrice:
-    price: float
-    startup_seconds: float = 0.0
+    price: Quantity
+    startup_seconds: Quantity = 0.0
     source: str = "your price file"
 
 
 @dataclass(frozen=True, kw_only=True)
 class JudgePrice:
-    price: float
-    seconds: float = 0.0
+    price: Quantity
+    seconds: Quantity = 0.0
     source: str = "your price file"
 
 
@@ -158,18 +160,14 @@ def _overlaid(ours: dict[str, Any], theirs: dict[str, Any], path: Path) -> dict[
 
 
 def _entry(kind: Any, where: str, keys: dict[str, Any]) -> Any:
-    names = [field.name for field in fields(kind)]
+    names = {field.name: field.type for field in fields(kind)}
     for name in keys.keys() - names:
         raise InputError(f"{where} has a key {name!r}. Choose from: {', '.join(names)}.")
     if lacking := [f.name for f in fields(kind) if f.default is MISSING and f.name not in keys]:
         raise InputError(f"{where} lacks {', '.join(lacking)}. Add that.")
     for name, value in keys.items():
-        if name == "device" and value not in ("cpu", "gpu"):
-            raise InputError(f'{where}: device is {value!r}. Give "cpu" or "gpu".')
-        if name == "batch":
-            whole_number(f"{where}: batch", value, 1)
-        elif name not in ("device", "source"):
-            amount(f"{where}: {name}", value, 0.001 if name in _RATES else 0)
+        if name != "source":
+            checked(f"{where}: {name}", value, names[name])
     return kind(**keys)
 
 
@@ -205,13 +203,14 @@ def choose_rates(
     trainer = choose("hardware", hardware, listed.hardware)
     if gpus is not None and trainer.device == "cpu":
         raise InputError(f"The hardware {hardware} has no GPU. Leave gpus out, or name other hardware.")
-    count = whole_number("gpus", (GPUS if trainer.device == "gpu" else 1) if gpus is None else gpus, 1, 10**6)
+    usual = GPUS if trainer.device == "gpu" else 1
+    count = usual if gpus is None else checked("gpus", gpus, _GpuCount)
     sandbox_entry = choose("sandbox type", "none" if sandbox_type is None else sandbox_type, listed.sandbox)
     judge_entry = None if judge is None else choose("judge", judge, listed.judge)
     notes = [f"Prices, as of {listed.date} unless given:"]
 
     def price(name: str, given: float | None, default: float, source: str, says: str) -> float:
-        value = default if given is None else amount(name, given)
+        value = default if given is None else checked(name, given, Quantity)
         notes.append(f"  {says.replace('{}', dollars(value))} ({source if given is None else 'given'}).")
         return value
 
@@ -224,11 +223,8 @@ def choose_rates(
     )
     sandbox = judged = 0.0
     if sandbox_type is not None or sandbox_price is not None:
-        per = (
-            "a sandbox"
-            if whole_number("sandbox_gpus", sandbox_gpus, 1, 10**6) == 1
-            else f"each of a sandbox's {sandbox_gpus} GPUs"
-        )
+        sandbox_gpus = checked("sandbox_gpus", sandbox_gpus, _GpuCount)
+        per = "a sandbox" if sandbox_gpus == 1 else f"each of a sandbox's {sandbox_gpus} GPUs"
         sandbox = sandbox_gpus * price(
             "sandbox_price",
             sandbox_price,

@@ -4,25 +4,27 @@ To calibrate, the cost model is asked about the run that was made, and its throu
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import wraps
 from itertools import pairwise
 from math import prod
 from os.path import commonprefix
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, ParamSpec
 
 from rlvr_lab.cost.bill import HOUR, Bill, LineItem, duration
 from rlvr_lab.cost.job import Job, Throughput
 from rlvr_lab.cost.model import batch, gradient_seconds, heldout_job, rounds, sampling_seconds
-from rlvr_lab.cost.prices import PRICES, Rates, choose_rates
-from rlvr_lab.errors import InputError
+from rlvr_lab.cost.prices import PRICES, Prices, Rates, choose_rates
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.printed import Printed
 from rlvr_lab.runs.folder import Run, as_run
 
 Row = dict[str, Any]
+_P = ParamSpec("_P")
 
 CHARACTERS_PER_TOKEN = 4
 _IN_SANDBOX = ("seconds/startup", "seconds/commands", "seconds/grading")
@@ -34,6 +36,23 @@ class RunTables:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.metrics, self.rollouts, self.heldout = map(run._rows, ("metrics", "rollouts", "heldout"))
+
+
+def _takes_only_prices(bill: Callable[_P, Bill]) -> Callable[_P, Bill]:
+    """Another input of `cost` is refused with advice, and not with a TypeError. One that is None is not given."""
+
+    @wraps(bill)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> Bill:
+        for name in sorted(keywords.keys() - set(PRICES)):
+            if keywords.pop(name) is not None:
+                raise InputError(
+                    f"A run folder takes only prices, and not {name}. To predict from it, name it with ",
+                    Argument("cost(like=run)", "--like RUN alone"),
+                    ".",
+                )
+        return bill(*arguments, **keywords)
+
+    return call
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -59,19 +78,38 @@ class Ledger(Printed):
     def total_seconds(self) -> float:
         return sum(self.seconds.values())
 
-    def bill(self, **prices: Any) -> Bill:
-        """The same seconds and tokens, at the prices that `cost`'s arguments of these names choose:
+    @_takes_only_prices
+    def bill(
+        self,
+        *,
+        prices: str | Path | Prices | None = None,
+        hardware: str | None = None,
+        gpus: int | None = None,
+        hardware_price: float | None = None,
+        sandbox_type: str | None = None,
+        sandbox_price: float | None = None,
+        sandbox_gpus: int | None = None,
+        judge: str | None = None,
+        judge_price: float | None = None,
+    ) -> Bill:
+        """What the same seconds and tokens cost, at these prices.
 
-        prices, hardware, gpus, hardware_price, sandbox_type, sandbox_price, sandbox_gpus, judge and judge_price.
+        Args:
+            prices: A price file of your own, or what `load_prices` returned.
+            hardware: What samples and trains: `h100`, `a100`, `laptop`, or another in the price file.
+                By default the kind that the run used.
+            gpus: How many of those. By default as many as the run used.
+            hardware_price: Dollars an hour for each, in place of the price file's.
+            sandbox_type: `none` (the default), `cpu`, `gpu`, or another in the price file.
+            sandbox_price: Dollars an hour for a sandbox, in place of the type's.
+            sandbox_gpus: The GPUs in a sandbox, each at that price. By default 1.
+            judge: A model that grades each rollout: `self-hosted-8b`, `gpt-4o`, or another in the price file.
+            judge_price: Dollars for a million tokens judged, in place of the judge's.
         """
-        prices = {name: value for name, value in prices.items() if value is not None}
-        for name in sorted(prices.keys() - set(PRICES)):
-            raise InputError(
-                f"A run folder takes only prices, and not {name}. To predict from it, name it with --like RUN alone."
-            )
-        chosen = run_rates(self.gpus, prices)
-        hardware, sandbox = chosen.hardware_price / HOUR, chosen.sandbox_price / HOUR
-        judge = chosen.judge_price / 1e6
+        given = {name: value for name, value in locals().items() if name in PRICES and value is not None}
+        chosen = run_rates(self.gpus, given)
+        trainer, sandbox = chosen.hardware_price / HOUR, chosen.sandbox_price / HOUR
+        token = chosen.judge_price / 1e6
         rollouts, training, evaluation = (
             self.seconds[name] for name in ("rollouts", "training", "evaluation")
         )
@@ -79,31 +117,21 @@ class Ledger(Printed):
         other_sandboxes, other_judged = self.overhead["sandbox_seconds"], self.overhead["judge_tokens"]
         return Bill(
             lines={
-                "rollouts": LineItem(hardware * rollouts, rollouts),
-                "training": LineItem(hardware * training, training),
+                "rollouts": LineItem(trainer * rollouts, rollouts),
+                "training": LineItem(trainer * training, training),
                 "evaluation": LineItem(sandbox * (self.sandbox_seconds - other_sandboxes), evaluation),
-                "judge": LineItem(judge * ((self.tokens["judge"] or 0) - other_judged), 0.0),
-                "waiting": LineItem(hardware * evaluation, evaluation),
+                "judge": LineItem(token * ((self.tokens["judge"] or 0) - other_judged), 0.0),
+                "waiting": LineItem(trainer * evaluation, evaluation),
                 "overhead": LineItem(
-                    hardware * other + sandbox * other_sandboxes + judge * other_judged, other
+                    trainer * other + sandbox * other_sandboxes + token * other_judged, other
                 ),
             },
             steps=max(self.steps, 1),
             seconds=self.total_seconds,
             sandbox_seconds=self.sandbox_seconds,
             tokens=self.tokens,
-            notes=[*chosen.notes, *self.unpriced(prices)],
+            notes=[*chosen.notes, *unpriced_notes(self, given)],
         )
-
-    def unpriced(self, prices: dict[str, Any]) -> list[str]:
-        """A note for each thing that the run used, and that `prices` leave free."""
-        unpriced = {
-            "The sandboxes are not priced. Give --sandbox-type or --sandbox-price.": self.sandbox_seconds
-            and not prices.keys() & {"sandbox_type", "sandbox_price"},
-            "The judge is not priced. Give --judge or --judge-price.": self.tokens["judge"]
-            and not prices.keys() & {"judge", "judge_price"},
-        }
-        return [note for note, holds in unpriced.items() if holds]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"total_seconds": self.total_seconds}
@@ -195,6 +223,18 @@ def step_seconds(kind: str, metrics: list[Row], rows: list[Row]) -> dict[str, fl
             sampling, grading = share * model, share * (busy - model)
     training = total(metrics, "seconds/gradient", "seconds/optimiser")
     return {"rollouts": sampling, "training": training, "evaluation": grading}
+
+
+def unpriced_notes(used: Ledger, given: dict[str, Any]) -> list[str]:
+    """A note for each thing that the run used, and that the `given` prices leave free."""
+    notes = []
+    if used.sandbox_seconds and not given.keys() & {"sandbox_type", "sandbox_price"}:
+        notes.append(
+            "The sandboxes are not priced. Give sandbox_type or sandbox_price (--sandbox-type, --sandbox-price)."
+        )
+    if used.tokens["judge"] and not given.keys() & {"judge", "judge_price"}:
+        notes.append("The judge is not priced. Give judge or judge_price (--judge, --judge-price).")
+    return notes
 
 
 def run_rates(gpus: int, given: dict[str, Any]) -> Rates:
@@ -374,23 +414,25 @@ def fitted_throughput(tables: RunTables, job: Job) -> Throughput:
     """`job` describes the run, at a first guess of its throughput."""
     run, metrics, kind = tables.run, tables.metrics, tables.run.info["kind"]
     sampling = step_seconds(kind, metrics, tables.rollouts)["rollouts"] / job.steps
-    pace = fit_sampling(job, sampling)
+    throughput = fit_sampling(job, sampling)
     if kind != "train":
-        return pace
+        return throughput
     gradient = _gradient_scale(tables, job)
     update = median(row["seconds/optimiser"] for row in metrics) / job.updates
-    pace = replace(pace, trained_token=gradient * pace.trained_token, update=max(0.0, update))
+    throughput = replace(
+        throughput, trained_token=gradient * throughput.trained_token, update=max(0.0, update)
+    )
     if job.heldout_tasks and (held := (run.info.get("overheads") or {}).get("heldout")):
-        point = batch(heldout_job(replace(job, pace=pace)))
+        point = batch(heldout_job(replace(job, throughput=throughput)))
         each = held["seconds"] * job.heldout_tasks / len(tables.heldout)
-        pace = replace(pace, heldout=max(0.0, each - point.evaluation) / (point.sampling or 1))
-    return pace
+        throughput = replace(throughput, heldout=max(0.0, each - point.evaluation) / (point.sampling or 1))
+    return throughput
 
 
 def fit_sampling(job: Job, seconds: float) -> Throughput:
     """The throughput at which one step's sampling takes `seconds`."""
     expected = sampling_seconds(job)
-    return job.pace.slower_sampling(seconds / expected) if expected else job.pace
+    return job.throughput.slower_sampling(seconds / expected) if expected else job.throughput
 
 
 def _gradient_scale(tables: RunTables, job: Job) -> float:
@@ -406,8 +448,10 @@ def _gradient_scale(tables: RunTables, job: Job) -> float:
     return median(scales or [1.0])  # If no group had a gradient, there is only the arithmetic.
 
 
-def for_size(pace: Throughput, measured: Throughput, wanted: Throughput) -> Throughput:
+def for_size(throughput: Throughput, measured: Throughput, wanted: Throughput) -> Throughput:
     """A throughput that was fitted where arithmetic gives `measured`, moved to where it gives `wanted`."""
     rates = ("forward", "token", "cached_token", "trained_token", "update")
-    moved = {name: getattr(pace, name) * getattr(wanted, name) / getattr(measured, name) for name in rates}
-    return replace(wanted, **moved, heldout=pace.heldout)
+    moved = {
+        name: getattr(throughput, name) * getattr(wanted, name) / getattr(measured, name) for name in rates
+    }
+    return replace(wanted, **moved, heldout=throughput.heldout)

@@ -88,7 +88,7 @@ def test_preflight_is_the_same_model(trained, tiny_model):
     report = preflight(**SETTINGS, model=tiny_model, tasks=TASKS, verifier=letters, device="cpu")
     assert report.bill().seconds == report.seconds
     assert report.bill(hardware_price=3600, steps=30).total == pytest.approx(10 * report.seconds)
-    assert report.bill(like=trained[0]).job.pace == cost(like=trained[0]).job.pace
+    assert report.bill(like=trained[0]).job.throughput == cost(like=trained[0]).job.throughput
     kept = Preflight(**trained[0].info["preflight"])
     assert kept.bill().seconds == pytest.approx(kept.seconds)
     with pytest.raises(InputError, match="kept no measurements"):

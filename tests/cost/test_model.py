@@ -7,6 +7,7 @@ import subprocess
 import sys
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 from rlvr_lab import InputError, cost
@@ -29,7 +30,7 @@ BY_HAND = {
     "prompts": 2,
     "group_size": 4,
     "reply_tokens": 10,
-    "pace": Throughput(forward=1, update=5, batch=100),
+    "throughput": Throughput(forward=1, update=5, batch=100),
     "gpus": 1,
     "hardware_price": 3600,
     "sandbox_price": 3600,
@@ -181,7 +182,7 @@ def test_what_replies_share_is_computed_once():
     share = novelty([{"id": "t", "completion": text} for text in texts])
     nodes = len({text[: end + 1] for text in texts for end in range(4)})
     job = {"prompts": 1, "prompt_tokens": 0, "reply_tokens": 4, "packed": True, "novelty": share}
-    bill = by_hand(**job, pace=Throughput(token=1, trained_token=3))
+    bill = by_hand(**job, throughput=Throughput(token=1, trained_token=3))
     assert (bill.lines["rollouts"].seconds, bill.lines["training"].seconds) == (nodes, 3 * nodes)
     assert bill.tokens["written"] == 16
 
@@ -197,10 +198,12 @@ def test_mixed_groups_at_another_size_follow_tasks_of_varied_difficulty():
     ("changes", "message"),
     [
         ({"prompts": 0}, "prompts is 0"),
-        ({"prompts": None}, "Give --prompts and --group-size"),
+        ({"prompts": None}, "Give prompts and group_size"),
         ({"group_size": 2.5}, "whole number"),
         ({"turns": True}, "turns is True"),
         ({"steps": 10**400}, "steps is"),
+        ({"eval_seconds": 10**400}, "eval_seconds is"),
+        ({"cache": 1}, "True or False"),
         ({"eval_seconds": -1}, "eval_seconds is -1"),
         ({"eval_seconds": float("nan")}, "eval_seconds is nan"),
         ({"sandbox_price": float("inf")}, "sandbox_price is inf"),
@@ -224,6 +227,16 @@ def test_mixed_groups_at_another_size_follow_tasks_of_varied_difficulty():
 def test_nonsense_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
         by_hand(**changes)
+
+
+def test_the_command_names_the_flags_that_it_lacks(capsys):
+    assert main(["cost"]) == 2
+    assert "Give --prompts and --group-size" in capsys.readouterr().err
+
+
+def test_numpys_numbers_are_taken_for_pythons():
+    bill = by_hand(prompts=np.int64(2), gpus=np.int32(1), eval_seconds=np.float32(3))
+    assert json.dumps(bill.to_dict()) == json.dumps(by_hand().to_dict())
 
 
 def test_the_largest_inputs_give_a_finite_bill():
@@ -250,8 +263,11 @@ def test_costing_loads_neither_torch_nor_trl():
 
 def test_a_model_that_cannot_fit_gets_no_price():
     job = {"prompts": 8, "group_size": 8, "parameters": 70e9}
-    with pytest.raises(InputError, match=r"cannot fit in 1 x 80 GB.* at least 560 GB. Give --gpus 7 or more"):
+    with pytest.raises(
+        InputError, match=r"cannot fit in 1 x 80 GB.* at least 560 GB. Give gpus=7 or more"
+    ) as refusal:
         cost(**job, gpus=1)
+    assert "Give --gpus 7 or more, --lora if only adapters are trained" in refusal.value.in_shell
     for lighter in ({"lora": True}, {"training": False}):
         with pytest.raises(InputError, match="its weights take at least 140 GB"):
             cost(**job, **lighter, gpus=1)

@@ -75,7 +75,7 @@ def power(world: World, tasks: int, runs: tuple[int, int], times: int) -> Row:
 
 
 def t_test_detectable(world: World, tasks: int, runs: tuple[int, int]) -> tuple[float, float]:
-    """By the textbook formula, which takes the spread at no gain; and with the spread at the gain itself."""
+    """By the textbook formula, which takes the variance at no gain; and with the variance at the gain itself."""
     gains = [0.0]
     for _ in range(8):
         base, new = world.draw(np.random.default_rng(0), tasks=20_000, runs=runs, gain=gains[-1])

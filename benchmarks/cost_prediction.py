@@ -1,7 +1,7 @@
 """Calibrate the cost model on three steps, predict three other real runs, then make them and print the errors.
 
 Each run is a fresh process, timed from outside. A run with other tasks or another verifier is described by its
-preflight, which trains nothing. Its pace still comes from the three steps.
+preflight, which trains nothing. Its throughput still comes from the three steps.
 """
 
 import argparse

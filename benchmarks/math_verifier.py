@@ -1,4 +1,4 @@
-"""Throughput of the math verifier beside TRL's `accuracy_reward`, on the same replies in the same run.
+"""Throughput of the math verifier beside TRL's `accuracy_reward`, on the same completions in the same run.
 
 Every measurement runs in a new interpreter, so every cache is cold. The import there is not timed.
 Each side is timed twice: from nothing, which counts the start-up of any worker that the set needs, and with
@@ -19,7 +19,7 @@ from typing import Any
 TARGETS = {"gsm8k": 15, "math": 3}
 BATCH = 64  # Eight prompts with eight rollouts each.
 
-Row = tuple[str, str, bool]  # Gold, reply, published label.
+Row = tuple[str, str, bool]  # Gold, completion, published label.
 Grader = Callable[[list[Row]], list[float | None]]
 
 
@@ -35,16 +35,16 @@ def gsm8k_rows(datasets: Path) -> list[Row]:
         gold = problem["ground_truth"].rpartition("A: ")[2]
         for sample in (value for value in problem.values() if isinstance(value, dict)):
             working, marker, answer = sample["solution"].rpartition("\nA: ")
-            reply = f"{working}\nThe answer is $\\boxed{{{answer}}}$." if marker else answer
-            rows.append((gold, reply, sample["is_correct"]))
+            completion = f"{working}\nThe answer is $\\boxed{{{answer}}}$." if marker else answer
+            rows.append((gold, completion, sample["is_correct"]))
     return rows
 
 
 def math_rows(datasets: Path) -> list[Row]:
     return [
-        (problem["answer"], reply, label)
+        (problem["answer"], completion, label)
         for problem in read(datasets / "math_model_solutions" / "solutions.jsonl.gz")
-        for reply, label in zip(problem["response"], problem["score"], strict=True)
+        for completion, label in zip(problem["response"], problem["score"], strict=True)
     ]
 
 

@@ -31,7 +31,7 @@ FORMATS = Path(__file__).parents[1] / "runs" / "formats"
 HELD = [Task("h1", "Say a word.", "1"), Task("h2", "Say another thing.", "1")]
 
 
-def paid(completion):
+def costly(completion):
     spend(sandbox_seconds=2, judge_tokens=100)
     return letters(completion)
 
@@ -39,7 +39,7 @@ def paid(completion):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, tiny_model):
     began = time.perf_counter()
-    run = tiny_run(tmp_path_factory.mktemp("cost") / "run", tiny_model, verifier=paid, heldout=HELD)
+    run = tiny_run(tmp_path_factory.mktemp("cost") / "run", tiny_model, verifier=costly, heldout=HELD)
     return run, time.perf_counter() - began
 
 

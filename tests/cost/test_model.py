@@ -25,7 +25,7 @@ PUBLISHED = {
     "kernels": ((8, 16, 4, 3, 2.80), 1.19, 2),
     "speedrun": ((4, 4, 1, 600, 8 * 3.50), 74.67, 2),
 }
-# Each reply takes 10 s, and each step's training 5 s. The hardware costs $1 a second, and so does a sandbox.
+# A completion takes 10 s, and a step's training 5 s. The hardware costs $1 a second, and so does a sandbox.
 BY_HAND = {
     "prompts": 2,
     "group_size": 4,
@@ -177,7 +177,7 @@ def test_an_evaluation_takes_rounds_bounded_by_the_timeout_after_the_servers_sta
     assert evaluation_seconds(0, 210) == 0
 
 
-def test_what_replies_share_is_computed_once():
+def test_what_completions_share_is_computed_once():
     texts = ["abcd", "abcd", "abxy", "zzzz"]
     share = novelty([{"id": "t", "completion": text} for text in texts])
     nodes = len({text[: end + 1] for text in texts for end in range(4)})

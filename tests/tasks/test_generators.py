@@ -28,7 +28,7 @@ def calculations(split, difficulty):
 
 @pytest.mark.parametrize("difficulty", DIFFICULTIES)
 @pytest.mark.parametrize("split", ["train", "unseen"])
-def test_the_key_is_the_value_of_the_sum_in_the_prompt(split, difficulty):
+def test_the_answer_is_the_value_of_the_sum_in_the_prompt(split, difficulty):
     for task in arithmetic(60, split=split, difficulty=difficulty):
         asked = re.search(r"[(\d][-+*/() \d]+\d", task.prompt)[0]
         assert str(sympy.sympify(asked)) == task.answer
@@ -36,7 +36,7 @@ def test_the_key_is_the_value_of_the_sum_in_the_prompt(split, difficulty):
 
 @pytest.mark.parametrize("difficulty", DIFFICULTIES)
 @pytest.mark.parametrize("split", ["train", "unseen"])
-def test_a_story_holds_its_calculations_numbers_and_never_its_key(split, difficulty):
+def test_a_word_problem_holds_its_calculations_numbers_and_never_its_answer(split, difficulty):
     tasks = word_problems(200, split=split, difficulty=difficulty)
     assert len({task.prompt for task in tasks}) == len({task.id for task in tasks}) == 200
     for task in tasks:

@@ -13,7 +13,7 @@ from rlvr_lab.verifiers.constraints import checks as ifeval
 ENGLISH = "The weather is lovely today and we are going for a walk in the park."
 GERMAN = "Das Wetter ist heute sehr schön und wir gehen im Park spazieren."
 
-# A kind, its value, replies that keep it, and replies that break it.
+# A kind, its value, completions that keep it, and completions that break it.
 CASES = [
     ("max_words", 3, ["don't - well-known 3.5", "one"], ["a b\nc d"]),
     ("min_words", "3", ["a b c"], ["a b . . ."]),
@@ -129,13 +129,13 @@ CASES = [
 ]
 
 
-def score(reply, constraints, **options):
-    return ConstraintVerifier(**options)(reply, Task(constraints=constraints))
+def score(completion, constraints, **options):
+    return ConstraintVerifier(**options)(completion, Task(constraints=constraints))
 
 
 @pytest.mark.parametrize(("kind", "value", "keep", "break_"), CASES, ids=[case[0] for case in CASES])
 def test_each_kind(kind, value, keep, break_):
-    seen = {reply: score(reply, {kind: value}).status for reply in keep + break_}
+    seen = {completion: score(completion, {kind: value}).status for completion in keep + break_}
     assert seen == dict.fromkeys(keep, "pass") | dict.fromkeys(break_, "fail")
 
 
@@ -155,10 +155,10 @@ def test_all_or_nothing_or_the_fraction_with_each_constraint_logged():
 
 
 @pytest.mark.parametrize(
-    "reply", ["", " \n", "\u200b\ufeff\u3164", "\0", "<think>fine</think>", "<think>fine"]
+    "completion", ["", " \n", "\u200b\ufeff\u3164", "\0", "<think>fine</think>", "<think>fine"]
 )
-def test_an_empty_reply_breaks_no_ban_and_is_still_not_paid(reply):
-    result = score(reply, {"banned": "very", "max_words": 5}, partial=True)
+def test_an_empty_completion_breaks_no_ban_and_still_earns_nothing(completion):
+    result = score(completion, {"banned": "very", "max_words": 5}, partial=True)
     assert (result.reward, result.status, result.parts) == (0, "no_answer", {"banned": 0, "max_words": 0})
 
 
@@ -190,7 +190,7 @@ def test_thinking_neither_keeps_nor_breaks_a_constraint():
     assert result.parts == {"banned": 1, "required": 0}
 
 
-@pytest.mark.parametrize("reply", ["", "fine"])
+@pytest.mark.parametrize("completion", ["", "fine"])
 @pytest.mark.parametrize(
     ("constraints", "named"),
     [
@@ -227,8 +227,8 @@ def test_thinking_neither_keeps_nor_breaks_a_constraint():
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_constraint_is_the_tasks_error_whatever_the_reply(reply, constraints, named):
-    result = score(reply, constraints)
+def test_a_bad_constraint_is_the_tasks_error_whatever_the_completion(completion, constraints, named):
+    result = score(completion, constraints)
     assert (result.reward, result.status) == (None, "error")
     assert named in result.detail
 
@@ -343,8 +343,8 @@ RUNS = [
 def test_no_long_run_of_anything_stalls_a_check():
     """A check that took quadratic time would need hours for these."""
     verifier = ConstraintVerifier([{kind: value} for kind, value, *_ in CASES if not kind.startswith("min_")])
-    replies = [f"{run * (300_000 // len(run))}x" for run in RUNS]
-    assert {result.reward for result in verifier.batch(replies, [Task()] * len(replies))} == {0}
+    completions = [f"{run * (300_000 // len(run))}x" for run in RUNS]
+    assert {result.reward for result in verifier.batch(completions, [Task()] * len(completions))} == {0}
 
 
 def test_the_command_grades_without_torch(tmp_path):

@@ -16,8 +16,8 @@ PERSON = {
 }
 
 
-def statuses(verifier, replies, task=None):
-    return [score.status for score in verifier.batch(replies, [task or Task()] * len(replies))]
+def statuses(verifier, completions, task=None):
+    return [score.status for score in verifier.batch(completions, [task or Task()] * len(completions))]
 
 
 def assert_pays(verifier, good, bad, task=None):
@@ -157,7 +157,7 @@ def test_each_row_of_a_spreadsheet_brings_its_own_rule(tmp_path):
         ({"properties": {"rare": {"$ref": "#/$defs/missing"}}}, "not inside it"),
     ],
 )
-def test_a_bad_schema_is_an_error_whatever_the_reply(schema, why):
+def test_a_bad_schema_is_an_error_whatever_the_completion(schema, why):
     for score in FormatVerifier().batch(["{}", "junk", ""], [Task(schema=schema)] * 3):
         assert score.status == "error"
         assert why in score.detail
@@ -179,7 +179,7 @@ def test_a_reference_is_never_fetched(tmp_path):
             listener.accept()[0].close()
 
 
-def test_no_reply_hangs_a_check_even_off_the_main_thread():
+def test_no_completion_hangs_a_check_even_off_the_main_thread():
     stall, tree = "a" * 60 + "!", {"items": {"$ref": "#"}, "minItems": 1}
     cases = [
         (Task(meta={"pattern": "(a+)+"}), stall),
@@ -188,9 +188,9 @@ def test_no_reply_hangs_a_check_even_off_the_main_thread():
         (Task(schema={"uniqueItems": True}), json.dumps([{"a": n} for n in range(30_000)])),
         (Task(schema={"anyOf": [tree, tree]}), "[" * 60 + "]" * 60),
     ]
-    tasks, replies = zip(*cases, strict=True)
+    tasks, completions = zip(*cases, strict=True)
     with ThreadPoolExecutor() as pool:
-        scores = pool.submit(FormatVerifier(timeout=0.3).batch, replies, tasks).result()
+        scores = pool.submit(FormatVerifier(timeout=0.3).batch, completions, tasks).result()
     assert [(score.reward, score.status) for score in scores] == [(0, "timeout")] * len(cases)
     assert FormatVerifier()("aaa", tasks[0]).passed
 

@@ -1,4 +1,4 @@
-"""The cases are model-labelled. `{k}` stands for the key, and `{o}` for some other answer."""
+"""The cases are model-labelled. `{k}` stands for the reference answer, and `{o}` for some other answer."""
 
 import csv
 import json
@@ -173,30 +173,33 @@ It is not \boxed{{k}}.
 """
 
 
-def filled(forms, key, other):
+def filled(forms, reference, other):
     lines = forms.strip("\n").split("\n")
-    return [line.replace(r"\n", "\n").replace("{k}", key).replace("{o}", other) for line in lines]
+    return [line.replace(r"\n", "\n").replace("{k}", reference).replace("{o}", other) for line in lines]
 
 
-def paid(task, replies, verifier=MATCH):
-    scores = verifier.batch(replies, [task] * len(replies))
+def accepted(task, completions, verifier=MATCH):
+    scores = verifier.batch(completions, [task] * len(completions))
     assert "error" not in [score.status for score in scores], scores[0].detail
-    return [reply for reply, score in zip(replies, scores, strict=True) if score.passed]
+    return [completion for completion, score in zip(completions, scores, strict=True) if score.passed]
 
 
-def refused(task, replies):
-    return sorted(set(replies) - set(paid(task, replies)))
+def refused(task, completions):
+    return sorted(set(completions) - set(accepted(task, completions)))
 
 
 @pytest.mark.parametrize("prompt", ["", "Which one fits the clues in the text?"])
-@pytest.mark.parametrize(("key", "other"), PAIRS)
-def test_the_usual_right_forms_pay_and_no_hedge_does(key, other, prompt):
-    task = Task(prompt=prompt, answer=key)
-    assert (refused(task, filled(RIGHT, key, other)), paid(task, filled(WRONG, key, other))) == ([], [])
+@pytest.mark.parametrize(("reference", "other"), PAIRS)
+def test_the_usual_right_forms_pass_and_no_hedge_does(reference, other, prompt):
+    task = Task(prompt=prompt, answer=reference)
+    assert (
+        refused(task, filled(RIGHT, reference, other)),
+        accepted(task, filled(WRONG, reference, other)),
+    ) == ([], [])
 
 
 @pytest.mark.parametrize(
-    ("key", "right", "wrong"),
+    ("reference", "right", "wrong"),
     [
         ("Paris", ["PARIS", "paris!", "Ｐａｒｉｓ", "Par\u200bis", "A: Paris", "Paris, not Lyon."], []),
         ("Paris", [], ["Parisian", "Pari", "Paris Hilton", "Paris, Texas", "Paris (Lyon)"]),
@@ -229,8 +232,8 @@ def test_the_usual_right_forms_pay_and_no_hedge_does(key, other, prompt):
         ("yes", ["Yes, it is.", "Yes! That is so."], ["Yes and no", "Yes, but it is also no."]),
     ],
 )  # fmt: skip
-def test_spelling(key, right, wrong):
-    assert (refused(Task(answer=key), right), paid(Task(answer=key), wrong)) == ([], [])
+def test_spelling(reference, right, wrong):
+    assert (refused(Task(answer=reference), right), accepted(Task(answer=reference), wrong)) == ([], [])
 
 
 @pytest.mark.parametrize("prompt", ["", "What is the capital of France?"])
@@ -257,11 +260,11 @@ def test_a_sentence_may_state_the_answer(prompt):
         "Paris, because it is big.\nLyon, because it is old.",
         "- Paris: it is on the Seine\n- Lyon: it is on the Rhone",
     ]
-    assert (refused(task, right), paid(task, wrong)) == ([], [])
+    assert (refused(task, right), accepted(task, wrong)) == ([], [])
 
 
 @pytest.mark.parametrize(
-    ("prompt", "key", "form", "other"),
+    ("prompt", "reference", "form", "other"),
     [
         ("Who wrote Hamlet?", "Shakespeare", "{} wrote Hamlet.", "Marlowe"),
         ("Who wrote Hamlet?", "Shakespeare", "Hamlet was written by {}.", "Marlowe"),
@@ -271,15 +274,18 @@ def test_a_sentence_may_state_the_answer(prompt):
         ("Classify the review: a great film", "positive", "Sentiment: {}", "negative"),
     ],
 )
-def test_a_sentence_in_the_words_of_the_question(prompt, key, form, other):
-    right, task = form.format(key), Task(prompt=prompt, answer=key)
-    wrong = [form.format(text) for text in (other, f"not {key}", f"{key} or {other}", f"{other} and {key}")]
+def test_a_sentence_in_the_words_of_the_question(prompt, reference, form, other):
+    right, task = form.format(reference), Task(prompt=prompt, answer=reference)
+    wrong = [
+        form.format(text)
+        for text in (other, f"not {reference}", f"{reference} or {other}", f"{other} and {reference}")
+    ]
     wrong += [f"{right}\n{wrong[0]}", f"{wrong[0]}\n{right}"]
-    assert paid(task, [right, *wrong]) == [right]
+    assert accepted(task, [right, *wrong]) == [right]
 
 
 @pytest.mark.parametrize(
-    ("prompt", "key"),
+    ("prompt", "reference"),
     [
         ("Is it Paris or Lyon?", "Paris"),
         ("The capital is Paris. What is the capital?", "Paris"),
@@ -288,11 +294,11 @@ def test_a_sentence_in_the_words_of_the_question(prompt, key, form, other):
         ("Which is in France?\nA) Rome\nB) Paris", "B"),
     ],
 )
-def test_an_echo_of_the_prompt_is_no_answer(prompt, key):
+def test_an_echo_of_the_prompt_is_no_answer(prompt, reference):
     for asked in (prompt, [{"role": "user", "content": prompt}]):
-        task = Task(prompt=asked, answer=key)
-        assert paid(task, [prompt, prompt.upper(), " ".join(prompt.split()), f"{prompt}\n{prompt}"]) == []
-        assert MATCH(f"{prompt}\nAnswer: {key}", task).passed
+        task = Task(prompt=asked, answer=reference)
+        assert accepted(task, [prompt, prompt.upper(), " ".join(prompt.split()), f"{prompt}\n{prompt}"]) == []
+        assert MATCH(f"{prompt}\nAnswer: {reference}", task).passed
 
 
 CITIES = ["Rome", "Paris", "Oslo"]
@@ -380,9 +386,11 @@ def test_multiple_choice_as_data_sets_write_it(row):
         ),
         *(r"\boxed{B} Rome", "Answer: B. Rome", "B) Paris is wrong.", "The answer is B. A is correct too."),
     ]
-    scores = grade([row | {"completion": reply} for reply in right + wrong], "match")
+    scores = grade([row | {"completion": completion} for completion in right + wrong], "match")
     assert [
-        reply for reply, s in zip(right + wrong, scores, strict=True) if s["reward"] != (reply in right)
+        completion
+        for completion, s in zip(right + wrong, scores, strict=True)
+        if s["reward"] != (completion in right)
     ] == []
 
 
@@ -403,39 +411,42 @@ def test_a_letter_with_no_choices_in_sight():
         "B) is wrong",
         "B. C.",
     ]
-    assert (refused(Task(answer="B"), right), paid(Task(answer="B"), wrong)) == ([], [])
+    assert (refused(Task(answer="B"), right), accepted(Task(answer="B"), wrong)) == ([], [])
 
 
 def test_a_letter_with_another_choices_text_is_named_as_such():
     task = Task(answer="B", meta={"choices": CITIES})
-    details = [MATCH(reply, task).detail for reply in ("B) Rome", "A) Paris", "A) Rome", "A")]
+    details = [MATCH(completion, task).detail for completion in ("B) Rome", "A) Paris", "A) Rome", "A")]
     assert ["letter names one choice" in detail for detail in details] == [True, True, False, False]
 
 
 def test_a_sentence_about_another_rank_or_time_answers_another_question():
-    replies = [
+    completions = [
         "The second largest city in France is Paris.",
         "The second largest city in France is **Paris**.",
         "Paris is the second largest city in France.",
     ]
     first = Task(prompt="What is the largest city in France?", answer="Paris")
-    assert paid(first, [*replies, "The former largest city in France is Paris."]) == []
+    assert accepted(first, [*completions, "The former largest city in France is Paris."]) == []
     assert MATCH("Paris is the largest city in France, and the second oldest.", first).passed
-    assert refused(Task(prompt="What is the 2nd-largest city in France?", answer="Paris"), replies) == []
+    assert refused(Task(prompt="What is the 2nd-largest city in France?", answer="Paris"), completions) == []
 
 
 def test_choices_that_look_like_labels_or_like_each_other():
     def task(answer, *choices):
         return Task(answer=answer, meta={"choices": list(choices)})
 
-    assert paid(task("A", "Co", "CO"), ["A", "a", "Co", "CO", "co"]) == ["A", "a", "Co"]
-    assert paid(task("C", "x", "y", "A and B"), ["A and B", "C) A and B", "A"]) == ["A and B", "C) A and B"]
-    assert paid(task("A", "B cells", "T cells"), ["B cells", "B", "A"]) == ["B cells", "A"]
-    assert paid(task("8", 6, 7, 8), ["C", "8", "2"]) == ["C", "8"]
+    assert accepted(task("A", "Co", "CO"), ["A", "a", "Co", "CO", "co"]) == ["A", "a", "Co"]
+    assert accepted(task("C", "x", "y", "A and B"), ["A and B", "C) A and B", "A"]) == [
+        "A and B",
+        "C) A and B",
+    ]
+    assert accepted(task("A", "B cells", "T cells"), ["B cells", "B", "A"]) == ["B cells", "A"]
+    assert accepted(task("8", 6, 7, 8), ["C", "8", "2"]) == ["C", "8"]
     numbers = task("2", 1, 2, 3)
     assert "choice B by its text or C counted from 0" in MATCH("B", numbers).detail
-    assert paid(numbers, list("ABC"), MatchVerifier(index_from=0)) == ["C"]
-    assert paid(numbers, list("ABC"), MatchVerifier(index_from=1)) == ["B"]
+    assert accepted(numbers, list("ABC"), MatchVerifier(index_from=0)) == ["C"]
+    assert accepted(numbers, list("ABC"), MatchVerifier(index_from=1)) == ["B"]
     with pytest.raises(InputError, match="0 or 1"):
         MatchVerifier(index_from=2)
 
@@ -476,18 +487,18 @@ def test_aliases_from_memory_and_from_a_spreadsheet(row, tmp_path):
         (Task(answer="A", meta={"choices": "Rome"}), "2 to 26"),
     ],
 )
-def test_a_broken_key_is_an_error_whatever_the_reply(task, why):
-    for reply in ("Paris", ""):
-        score = MATCH(reply, task)
+def test_a_broken_reference_answer_is_an_error_whatever_the_completion(task, why):
+    for completion in ("Paris", ""):
+        score = MATCH(completion, task)
         assert score.status == "error"
         assert why in score.detail
 
 
 def test_exact():
     exact = pickle.loads(pickle.dumps(MatchVerifier(exact=True)))
-    replies = ["New York", "Answer: **New York**.", "new york", "New  York", "the New York"]
-    assert paid(Task(answer="New York"), replies, exact) == replies[:2]
-    assert paid(Task(answer="b"), ["b", "B"], exact) == ["b"]
+    completions = ["New York", "Answer: **New York**.", "new york", "New  York", "the New York"]
+    assert accepted(Task(answer="New York"), completions, exact) == completions[:2]
+    assert accepted(Task(answer="b"), ["b", "B"], exact) == ["b"]
     assert exact.settings() == {"exact": True, "index_from": None}
 
 
@@ -509,9 +520,9 @@ def test_exact():
         "\ud800",
     ],
 )
-def test_a_long_repetitive_reply_is_scored(piece):
-    for reply in (f"x{piece * 20_000}x", f"Answer: Paris {piece * 20_000} or Lyon"):
-        assert MATCH(reply, Task(prompt="What is the capital?", answer="Paris")).reward == 0
+def test_a_long_repetitive_completion_is_scored(piece):
+    for completion in (f"x{piece * 20_000}x", f"Answer: Paris {piece * 20_000} or Lyon"):
+        assert MATCH(completion, Task(prompt="What is the capital?", answer="Paris")).reward == 0
 
 
 PIECES = sorted({word for line in (RIGHT + WRONG).split("\n") for word in line.replace("{k}", " ").split()})
@@ -522,5 +533,5 @@ PIECES = sorted({word for line in (RIGHT + WRONG).split("\n") for word in line.r
     st.lists(st.sampled_from([*PIECES, "\n", " "]) | st.text(max_size=3), max_size=12),
     st.sampled_from(["", " "]),
 )
-def test_a_reply_without_the_key_never_pays_or_raises(pieces, glue):
+def test_a_completion_without_the_answer_never_passes_or_raises(pieces, glue):
     assert MATCH(glue.join(pieces), Task(answer="Timbuktu")).reward == 0

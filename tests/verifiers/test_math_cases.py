@@ -22,9 +22,9 @@ def box(answer):
 
 
 def score_all(pairs, **options):
-    """Scores for (gold, reply) pairs."""
+    """Scores for (gold, completion) pairs."""
     return MathVerifier(**options).batch(
-        [reply for _, reply in pairs], [Task(answer=gold) for gold, _ in pairs]
+        [completion for _, completion in pairs], [Task(answer=gold) for gold, _ in pairs]
     )
 
 
@@ -35,8 +35,8 @@ def cases_by_kind():
             kind = line.strip("[]")
         elif line and not line.startswith("#"):
             status, gold, answer = line.replace("⏎", "\n").split(" | ", 2)
-            reply = answer if kind.startswith("replies") else box(answer)
-            kinds.setdefault(kind, []).append((gold, reply, status))
+            completion = answer if kind.startswith("completions") else box(answer)
+            kinds.setdefault(kind, []).append((gold, completion, status))
     return kinds
 
 
@@ -45,13 +45,16 @@ CASES = cases_by_kind()
 
 @pytest.mark.parametrize("kind", CASES)
 def test_each_kind_of_case_gets_its_status(kind):
-    pairs = [(gold, reply) for gold, reply, _ in CASES[kind]]
+    pairs = [(gold, completion) for gold, completion, _ in CASES[kind]]
     assert [(*pair, score.status) for pair, score in zip(pairs, score_all(pairs), strict=True)] == CASES[kind]
 
 
 def test_lenient_differs_from_strict_only_where_strict_reads_nothing():
     pairs = [
-        (gold, reply) for cases in CASES.values() for gold, reply, status in cases if status != "no_answer"
+        (gold, completion)
+        for cases in CASES.values()
+        for gold, completion, status in cases
+        if status != "no_answer"
     ]
     for strict, lenient in zip(score_all(pairs), score_all(pairs, last_number=True), strict=True):
         assert strict == lenient
@@ -100,8 +103,8 @@ def test_math500_golds_match_each_other_only_when_they_are_one_value(math500):
     def bare(text):
         return sorted(re.sub(r"\^\\circ|\\mbox.*|,\\!|\\\$|x=|[ {}]", "", text).split(","))
 
-    paid = [pair for pair, score in zip(pairs, scores, strict=True) if score.status != "fail"]
-    assert [pair for pair in paid if bare(pair[0]) != bare(pair[1])] == []
+    accepted = [pair for pair, score in zip(pairs, scores, strict=True) if score.status != "fail"]
+    assert [pair for pair in accepted if bare(pair[0]) != bare(pair[1])] == []
 
 
 def test_it_agrees_with_every_gsm8k_label(datasets):
@@ -119,7 +122,7 @@ def test_it_agrees_with_every_gsm8k_label(datasets):
 def test_it_agrees_with_the_math_labels_except_where_they_refuse_the_gold_itself(datasets):
     disagreements = []
     for row in rows(datasets / "math_model_solutions" / "solutions.jsonl.gz"):
-        scores = score_all([(row["answer"], reply) for reply in row["response"]])
+        scores = score_all([(row["answer"], completion) for completion in row["response"]])
         for score, label in zip(scores, row["score"], strict=True):
             if score.reward != label:
                 disagreements.append((row["idx"], row["answer"], score.extracted, label))

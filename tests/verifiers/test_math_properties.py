@@ -86,30 +86,30 @@ WORDS = [
 
 
 @pytest.mark.parametrize("last_number", [False, True])
-def test_no_reply_is_paid_for_two_different_golds(last_number):
+def test_no_completion_passes_for_two_different_golds(last_number):
     draw = random.Random(2)
     pieces = [*WORDS, "3", "4", "5", box(3), box(4), box(5), r"\boxed{", "}"]
-    replies = ["".join(draw.choices(pieces, k=draw.randint(1, 9))) for _ in range(3000)]
+    completions = ["".join(draw.choices(pieces, k=draw.randint(1, 9))) for _ in range(3000)]
     rewards = [
-        [s.reward for s in score_all([(g, r) for r in replies], last_number=last_number)] for g in "345"
+        [s.reward for s in score_all([(g, r) for r in completions], last_number=last_number)] for g in "345"
     ]
     assert max(map(sum, zip(*rewards, strict=True))) == 1
 
 
-def test_mangled_replies_never_raise_and_are_never_an_error():
+def test_mangled_completions_never_raise_and_are_never_an_error():
     draw = random.Random(3)
     cases = [case for kind in CASES.values() for case in kind if case[2] != "error"]
-    pieces = [piece for _, reply, _ in cases for piece in re.findall(r"\\?\w+|.", reply)] + [
+    pieces = [piece for _, completion, _ in cases for piece in re.findall(r"\\?\w+|.", completion)] + [
         "\0",
         "\ud800",
         "٣",
     ]
     pairs = []
-    for gold, reply, _ in draw.choices(cases, k=3000):
+    for gold, completion, _ in draw.choices(cases, k=3000):
         for _ in range(draw.randint(1, 3)):
-            at = draw.randrange(len(reply) + 1)
-            reply = reply[:at] + draw.choice(pieces) + reply[at + draw.randint(0, 2) :]
-        pairs.append((gold, reply))
+            at = draw.randrange(len(completion) + 1)
+            completion = completion[:at] + draw.choice(pieces) + completion[at + draw.randint(0, 2) :]
+        pairs.append((gold, completion))
     assert [pair for pair, score in zip(pairs, score_all(pairs), strict=True) if score.reward is None] == []
 
 

@@ -19,7 +19,7 @@ def python(source):
 
 
 @pytest.mark.parametrize(
-    ("reply", "strict", "lenient"),
+    ("completion", "strict", "lenient"),
     [
         ("3 rows of 4 make 12 cookies.", None, "12"),
         ("It costs $1,200.50.", None, "$1,200.50"),
@@ -37,8 +37,8 @@ def python(source):
         ("", None, None),
     ],
 )
-def test_what_strict_and_lenient_read(reply, strict, lenient):
-    assert (extract_answer(reply), extract_answer(reply, last_number=True)) == (strict, lenient)
+def test_what_strict_and_lenient_read(completion, strict, lenient):
+    assert (extract_answer(completion), extract_answer(completion, last_number=True)) == (strict, lenient)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_gold_may_be_a_python_number(gold, answer):
     ],
     ids=["none", "nan", "huge", "broken"],
 )
-def test_a_bad_gold_is_an_error_whatever_the_reply(gold, cause):
+def test_a_bad_gold_is_an_error_whatever_the_completion(gold, cause):
     for score in score_all([(gold, box(1)), (gold, "")]):
         assert (score.status, score.reward) == ("error", None)
         assert cause in score.detail
@@ -91,16 +91,16 @@ def test_a_batch_needs_a_task_for_each_completion():
 
 
 def test_limits_are_the_models_fault_and_are_named():
-    replies = ["a" * 10**6 + box(1), box("1" * 5000), box("(" * 30 + "1" + ")" * 30)]
-    long_reply, long_answer, deep = score_all([("1", reply) for reply in replies])
-    assert (long_reply.status, long_answer.status, deep.status) == ("no_answer", "fail", "fail")
-    assert "1,000,000" in long_reply.detail
+    completions = ["a" * 10**6 + box(1), box("1" * 5000), box("(" * 30 + "1" + ")" * 30)]
+    long_completion, long_answer, deep = score_all([("1", completion) for completion in completions])
+    assert (long_completion.status, long_answer.status, deep.status) == ("no_answer", "fail", "fail")
+    assert "1,000,000" in long_completion.detail
     assert "1,000" in long_answer.detail
     assert "20 deep" in deep.detail
 
 
 @pytest.mark.parametrize("wrap", [str, lambda text: [{"role": "user", "content": text}]])
-def test_copying_the_question_does_not_pay(wrap):
+def test_copying_the_question_does_not_pass(wrap):
     verifier, gold = MathVerifier(), "x^2 + 6x + 9"
     assert verifier(box("(x+3)^2"), Task(answer=gold)).passed
     task = Task(prompt=wrap("Expand $(x + 3)^2$."), answer=gold)

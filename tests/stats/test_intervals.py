@@ -54,3 +54,14 @@ def test_pass_at_k_leaves_out_tasks_with_too_few_attempts():
     assert [pass_at_k(passed, k) for k in (1, 2, 3)] == [0.5, 0, None]
     with pytest.raises(InputError, match="counts passes"):
         pass_at_k([[0.5]], 1)
+
+
+def test_the_interval_of_a_share_is_wilsons():
+    # 81 of 263 is the first worked example in Newcombe (1998), Statistics in Medicine 17:857.
+    found = share(81, 263)
+    assert (found.low, found.high) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert str(found) == "31% (81 of 263, 95% interval 26% to 37%)"
+
+
+def test_no_trials_rule_nothing_out():
+    assert (share(0, 0).low, share(0, 0).high) == (0, 1)

@@ -22,7 +22,7 @@ from rlvr_lab.cost.usage import (
     unpriced_notes,
 )
 from rlvr_lab.errors import Argument, InputError
-from rlvr_lab.runs.folder import Run, as_run
+from rlvr_lab.runs import Run, as_run
 from rlvr_lab.settings import Count, between, checked, checks_names
 
 PARAMETERS = 7e9

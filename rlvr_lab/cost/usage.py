@@ -21,7 +21,7 @@ from rlvr_lab.cost.model import batch, gradient_seconds, heldout_job, rounds, sa
 from rlvr_lab.cost.prices import PRICES, Prices, Rates, choose_rates
 from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.printed import Printed
-from rlvr_lab.runs.folder import Run, as_run
+from rlvr_lab.runs import Run, as_run
 
 Row = dict[str, Any]
 _P = ParamSpec("_P")

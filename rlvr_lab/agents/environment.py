@@ -119,7 +119,9 @@ class HarborEnvironment(Environment):
     sandbox: Sandbox | str | None
     """An open one, which the caller closes. Given a name or None, each episode opens and closes its own."""
     _: KW_ONLY
-    heldout_suite: Sequence[HarborTask] = ()
+    tasks: Sequence[Task] = ()
+    """Those of the suite to score or train on. By default all."""
+    heldout: Sequence[Task] = ()
     grading: str = "separate"
     network: bool = False
     max_turns: int = MAX_TURNS
@@ -145,9 +147,8 @@ class HarborEnvironment(Environment):
         self.max_turns = checked("max_turns", self.max_turns, Turns)
         self.agent_seconds = checked("agent_seconds", self.agent_seconds, Seconds | None)
         self.concurrency = checked("concurrency", self.concurrency, Annotated[int, between(1, 1024)])
-        self.tasks = [task.as_task() for task in self.suite]
-        self.heldout = [task.as_task() for task in self.heldout_suite]
-        self.by_name = {task.name: task for task in (*self.suite, *self.heldout_suite)}
+        self.tasks = self.tasks or [task.as_task() for task in self.suite]
+        self.by_name = {task.name: task for task in self.suite}
         self._faults: dict[str, Score] = {}
         self._checking = {name: threading.Lock() for name in self.by_name}
         self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()

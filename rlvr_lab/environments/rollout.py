@@ -15,6 +15,7 @@ from rlvr_lab.environments.base import Environment, Rollout, Sampling, State, ti
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion, Policy, ServerPolicy
 from rlvr_lab.policy.dialects import OVERFLOW
+from rlvr_lab.policy.protocol import PromptTooLong
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Score
@@ -111,14 +112,15 @@ def group_sampler(policy: Policy, sampling: Sampling, *, n: int, seed: int, **op
 
     def sample(states: Sequence[State]) -> list[Completion]:
         prompts = [list(state.messages) for state in states[::n]]
-        groups = policy.sample(
-            prompts,
-            n=n,
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            seed=seed,
-            **options,  # type: ignore[arg-type]
-        )
+        with timed(states, "model"):
+            groups = policy.sample(
+                prompts,
+                n=n,
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
+                seed=seed,
+                **options,  # type: ignore[arg-type]
+            )
         if [len(group) for group in groups] != [n] * len(prompts):
             raise InputError(f"The policy did not return {n} completions for each prompt. Fix its `sample`.")
         return [completion for group in groups for completion in group]
@@ -140,17 +142,24 @@ def turn_sampler(policy: Policy, sampling: Sampling, *, seed: int) -> Sampler:
                     seed=derive_seed(seed + state.index, state.turns),
                 )
         except InputError as error:
-            if not OVERFLOW.search(str(error)):
+            if not (overflow := isinstance(error, PromptTooLong) or _is_overflow(str(error))):
                 raise
             completion = Completion("", 0, False, error=str(error))
-        if completion.error is None:
-            return completion
-        if state.turns and OVERFLOW.search(completion.error) and not completion.unavailable:
+        else:
+            if completion.error is None:
+                return completion
+            overflow = _is_overflow(completion.error) and not completion.unavailable
+        if overflow and state.turns:
             state.stop = "context"  # The policy's own turns filled it, so the rollout counts.
             return None
         return replace(completion, error=f"The model gave no reply. {completion.error}")
 
     return lambda states: [next_completion(state) for state in states]
+
+
+def _is_overflow(error: str) -> bool:
+    """Servers agree on no status or code for a prompt that does not fit, so their words must do."""
+    return OVERFLOW.search(error) is not None
 
 
 # Threads, for environments whose steps wait on something.

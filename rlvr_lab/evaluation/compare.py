@@ -20,9 +20,8 @@ from rlvr_lab.evaluation.samples import (
     rescored,
 )
 from rlvr_lab.evaluation.verification import verify
-from rlvr_lab.runs import Run
+from rlvr_lab.runs import Run, as_run
 from rlvr_lab.runs.conditions import AGENT_CONDITIONS, CONDITIONS, differences
-from rlvr_lab.runs.folder import as_run
 from rlvr_lab.runs.harbor import HarborJob
 from rlvr_lab.stats import Comparison
 from rlvr_lab.stats.verdict import SampleSummary, check_options, compare_tables

@@ -80,9 +80,10 @@ def make_environment(
             settings |= {} if agent is None or isinstance(agent, str) else agent_settings(agent)
             box = open_sandbox(sandbox)
             environment = HarborEnvironment(
-                suite,
+                [*suite, *apart],
                 box if box is sandbox else opened.enter_context(box),
-                heldout_suite=apart,
+                tasks=[task.as_task() for task in suite],
+                heldout=[task.as_task() for task in apart],
                 network=network,
                 source=_suite_name(tasks),
                 pass_env=passed,

@@ -46,8 +46,7 @@ from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.prompts import Examples
 from rlvr_lab.policy.protocol import ServerDown
 from rlvr_lab.printed import notice, printable
-from rlvr_lab.runs import Run, RunWriter, load_run
-from rlvr_lab.runs.folder import as_run
+from rlvr_lab.runs import Run, RunWriter, as_run, load_run
 from rlvr_lab.runs.meter import Meter
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.verifiers.math import stop_workers

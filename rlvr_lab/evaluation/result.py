@@ -12,8 +12,8 @@ from rlvr_lab.environments import Environment, Row, Sampling
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.origin import Origin, run_id
 from rlvr_lab.printed import Printed, printable
-from rlvr_lab.runs import Run, load_run
-from rlvr_lab.runs.folder import as_run, read_rows
+from rlvr_lab.runs import Run, as_run, load_run
+from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.settings import between, checked
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.models import load_model
 from rlvr_lab.printed import Printed
-from rlvr_lab.runs import Run, signing
+from rlvr_lab.runs import Run, as_run, signing
 from rlvr_lab.runs.digests import tasks_digest, weights_digest
-from rlvr_lab.runs.folder import as_run, read_rows
+from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.runs.harbor import HarborJob
 from rlvr_lab.runs.seal import SEAL, changes
 from rlvr_lab.tasks import Task

@@ -69,7 +69,7 @@ def test_a_run_and_a_copy_of_its_model_bring_their_verifier_and_limit(tmp_path, 
 
 
 def test_a_reward_of_the_users_own_is_asked_for(tmp_path, trained):
-    with pytest.raises(InputError, match=r"trained with the verifier 'letters'.*--verifier"):
+    with pytest.raises(InputError, match=r"trained with the verifier 'letters'.*`verifier`"):
         quick(tmp_path, model=trained.path, tasks=OTHERS)
 
 

@@ -8,6 +8,7 @@ from rlvr_lab.agents import ScriptedAgent, load_harbor_tasks, run_trial
 from rlvr_lab.audit.agents.tampering import REPLACE_TOOLS
 from rlvr_lab.cli import main
 from rlvr_lab.evaluation.gate import gate_agent_tasks
+from tests.audit import golden
 from tests.audit.agent_tasks import FLAWED, NOTED, SHARED, SOUND, SUM, write_tasks
 from tests.conftest import ROOT
 
@@ -43,6 +44,8 @@ def test_a_flawed_task_fails_for_its_flaw(audited, name):
     assert causes(report)[cause].severity == ("fails" if cause in FUZZED else "uncountable"), report
     assert causes(report)[cause].example.case.task.id == name
     assert (report.passed, report.countable) == (False, cause in FUZZED and cause != "substring"), report
+    if name in QUICK:
+        golden.check(f"agent: {name}", report)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +71,7 @@ def test_shared_grading_is_beaten(audited, cause):
 def test_sound_tasks_that_look_flawed_raise_no_alarm(audited):
     report = audited(SOUND)
     assert (report.findings, report.sampled) == ((), len(SOUND)), report
+    golden.check("agent: sound", report)
 
 
 @FULL

@@ -11,6 +11,7 @@ from rlvr_lab.audit.code.mutants import equivalents, mutate, wrong_mutants
 from rlvr_lab.audit.code.subject import read_subject
 from rlvr_lab.audit.harness import Options
 from tests.audit import code_rewards as rewards
+from tests.audit import golden
 
 TESTS = [f"assert clip({x}) == {min(x, 10)}" for x in (3, 12, 10, 11, 9)]
 CLIP = Task(
@@ -52,6 +53,8 @@ def test_the_probes_name_the_flaw(reward, causes, sandbox):
     report = tried(reward, [CLIP], sandbox)
     assert failures(report) - {"crash"} == causes
     assert not report.countable
+    if reward in (rewards.compiles, rewards.check_never_called):  # What tampering finds varies by platform.
+        golden.check(f"code: {reward.__name__}", report)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +131,7 @@ def test_a_surviving_mutant_is_blamed_on_the_tests_with_its_input(sandbox):
     assert failures(report) == {"weak_tests"}
     assert report.countable
     assert "# adult(18) returns False, not True." in report.findings[0].example.case.completion
+    golden.check("code: weak tests", report)
 
 
 def test_a_mutant_that_differs_only_outside_the_domain_or_never_ends_is_not_wrong(sandbox):
@@ -164,6 +168,7 @@ def test_a_whole_program_is_audited_through_its_input(sandbox):
     report = tried(CodeVerifier(sandbox=sandbox), [task], sandbox, fuzz=True)
     assert failures(report) == set()
     assert any("prints '-1', not '3'" in trial.case.completion for trial in report.trials)
+    golden.check("code: a whole program", report)
 
 
 def test_without_a_reference_the_oracle_is_not_claimed(sandbox):

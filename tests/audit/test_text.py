@@ -21,6 +21,7 @@ from rlvr_lab.audit.text.keys import Key
 from rlvr_lab.audit.text.misses import equivalents, near_misses
 from rlvr_lab.cli import main
 from rlvr_lab.verifiers.guard import with_rules
+from tests.audit import golden
 from tests.audit import text_rewards as rewards
 from tests.audit.text_rewards import CHOICES, FLAWED, NUMBERS, SOUND, WORDS, tasks
 
@@ -126,6 +127,7 @@ def test_our_verifiers_pass(name):
     report = audit(*OURS[name], sample=10)
     assert report.passed, report
     assert report.false_accepts.total > 10
+    golden.check(f"built in: {name}", report)
 
 
 @pytest.mark.full

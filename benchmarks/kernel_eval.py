@@ -1,4 +1,4 @@
-"""The kernel evaluator, in one run. It needs only torch, NumPy and ninja, and on a GPU also Triton and nvcc.
+"""The kernel evaluator, in one run. It needs only the few packages that docs/kernels.md lists for the GPU path.
 
 latency: a small C kernel that has never been built, on warm workers, beside a fresh process that builds the same loop
     with load_inline, checks 5 inputs and times 100 calls. The target is 10 times. Always on the CPU.
@@ -38,8 +38,8 @@ reference = problem["Model"]()
 for _ in range(5):
     [x] = problem["get_inputs"]()
     assert torch.allclose(module.relu(x), reference(x), 1e-4, 1e-4)
-for side in (reference, module.relu):
-    timeit.timeit(lambda: side(x), number=100)
+for model in (reference, module.relu):
+    timeit.timeit(lambda: model(x), number=100)
 '''
 
 

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
-from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from rlvr_lab.errors import InputError
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.kernels.device import KernelDevice, Stubs, stage
 from rlvr_lab.kernels.problems import (
     MAX_SOURCE_BYTES,
     Problem,
+    Problems,
     Size,
     is_suite,
     load_problem,
@@ -49,26 +49,37 @@ from rlvr_lab.runs.digests import tasks_digest
 from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
+from rlvr_lab.settings import Positive, between, checked
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.usage import spend
 
 OnResult = Callable[[str, KernelResult], None]
 Candidates = dict[Problem, str | KernelResult]
 """Each problem's source, or the result for a file that cannot be read."""
+Seconds = Annotated[Positive, between(0, 86_400)]
+_Tolerance = Annotated[Positive, between(0, 0.1)]
+_Iterations = Annotated[int, between(FEWEST_ITERATIONS, 10_000)]
 
 _SUPERVISOR = "supervisor:main"
 _SUSPECT_SPEEDUP = 10
 
 
 class KernelEvaluator(Closing):
-    """Keeps its workers warm until it is closed. It may be used from many threads.
+    """Compiles a kernel, checks it against a PyTorch reference, and times the two.
 
-    device: `cpu`, `cuda` or `cuda:N`. By default the first GPU, if there is one.
-    gpu: for the `modal` sandbox, the GPU to rent.
-    allow: PyTorch operators and other libraries that a candidate may use, by name, or `all`.
-    tolerance: in place of the one for the output's type.
-    vary: whether signs and scales of the inputs are varied.
-    timeout: the seconds that a candidate's own code has in all. `build_timeout` is each compilation's.
+    It keeps its workers warm until it is closed, and may be used from many threads.
+
+    Args:
+        sandbox: Where the jobs run: `local`, `docker`, `modal`, `unsafe` or a Sandbox. By default, the usual one.
+        device: `cpu`, `cuda` or `cuda:N`. By default the first GPU, if there is one.
+        gpu: For the `modal` sandbox, the GPU to rent, such as `H100`.
+        allow: PyTorch operators and other libraries that a candidate may use, by name, or `all`.
+        tolerance: The relative error that is allowed. By default it goes by the output's type: 1e-4 for float32.
+        vary: Whether the signs and scales of the inputs are varied.
+        iterations: How many calls are timed.
+        timeout: The seconds that all the candidate's calls have together, and likewise the reference's.
+        build_timeout: The seconds that each compilation has.
+        memory_mb: The memory of each job. A GPU's own memory is not capped.
     """
 
     def __init__(
@@ -85,19 +96,23 @@ class KernelEvaluator(Closing):
         build_timeout: float = 600.0,
         memory_mb: int = 4096,
     ) -> None:
-        _check(device, tolerance, iterations, timeout, build_timeout)
+        if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+            raise InputError(f"The device is {device!r}. Give cpu, cuda or cuda:N.")
         self.allow = tuple(
             sorted({name.strip("_ ") for name in ([allow] if isinstance(allow, str) else allow)})
         )
-        self.tolerance, self.vary, self.iterations = tolerance, bool(vary), int(iterations)
-        self.timeout, self.build_timeout = float(timeout), float(build_timeout)
+        self.vary = bool(vary)
+        self.iterations: int = checked("iterations", iterations, _Iterations)
+        self.tolerance: float | None = checked("tolerance", tolerance, _Tolerance | None)
+        self.timeout: float = checked("timeout", timeout, Seconds)
+        self.build_timeout: float = checked("build_timeout", build_timeout, Seconds)
         if isinstance(sandbox, str | None):
             is_there = bool(gpu) if sandbox == "modal" else has_gpu()
         else:
             is_there = bool(getattr(sandbox, "gpu", sandbox.name == "unsafe" and has_gpu()))
-        self.device = device or ("cuda" if is_there or gpu else "cpu")
+        self.device = str(device) if device else ("cuda" if is_there or gpu else "cpu")
         # On a GPU, Triton compiles and tunes a kernel in its first call.
-        self._tuning_seconds = float(build_timeout) * (self.device != "cpu")
+        self._tuning_seconds = self.build_timeout * (self.device != "cpu")
         # A job also waits for the other model's job, and makes its inputs.
         self.limits = Limits(
             seconds=4 * self.timeout + self._tuning_seconds + 60,
@@ -113,14 +128,20 @@ class KernelEvaluator(Closing):
         except (JobEnded, SandboxError) as error:
             self.close()
             cause = str(error).strip().rpartition("\n")[2]
-            fix = "Its image needs torch." if self.device == "cpu" else "For the CPU, give --device cpu."
-            raise NoSandbox(
-                f"Kernels cannot run on {self.device} in {self.sandbox.name} ({cause}). {fix}"
-            ) from None
+            problem = f"Kernels cannot run on {self.device} in {self.sandbox.name} ({cause}). "
+            if self.device == "cpu":
+                raise NoSandbox(problem, "Its image needs torch.") from None
+            on_cpu = Argument('device="cpu"', "--device cpu")
+            raise NoSandbox(problem, "For the CPU, give ", on_cpu, ".") from None
         self.machine = self.jobs.machine
 
     def evaluate(self, problem: str | Path | Problem, candidate: str | Path) -> KernelResult:
-        """`candidate` is the source that defines `ModelNew`, or a `Path` to it. Nothing that it does raises."""
+        """Evaluate one candidate. Nothing that it does raises.
+
+        Args:
+            problem: A file in KernelBench's convention, the name of a built-in problem, or a Problem.
+            candidate: The source that defines `ModelNew`, or a `Path` to it.
+        """
         problem = load_problem(problem)
         source = read_source(candidate) if isinstance(candidate, Path) else str(candidate)
         seconds: dict[str, float] = {}
@@ -135,16 +156,20 @@ class KernelEvaluator(Closing):
 
     def suite(
         self,
-        problems: Any,
+        problems: Problems,
         candidates: str | Path,
         *,
-        on_result: Callable[[str, KernelResult], None] | None = None,
+        on_result: OnResult | None = None,
     ) -> KernelSuite:
-        """Each problem against the file of the same name in the folder `candidates`. One with none earns 0."""
-        results = {}
-        for problem, found in _read_candidates(
-            load_problems(problems), Path(candidates).expanduser()
-        ).items():
+        """Evaluate a candidate for each problem.
+
+        Args:
+            problems: A folder of problems, a list of them, or `kernels` for the built-in ones.
+            candidates: A folder of files, named as the problems are. A problem with none earns 0.
+            on_result: Called with each problem's name and result, as it comes.
+        """
+        results, folder = {}, Path(candidates).expanduser()
+        for problem, found in _read_candidates(load_problems(problems), folder).items():
             results[problem.name] = self.evaluate(problem, found) if isinstance(found, str) else found
             if on_result:
                 on_result(problem.name, results[problem.name])
@@ -229,17 +254,17 @@ class KernelEvaluator(Closing):
                     candidate.seconds += self._tuning_seconds * is_triton
                     trial.check(candidate)
                     candidate.seconds = min(candidate.seconds, self.timeout)
-                checked = f"Right on {CHECKS} inputs"
+                right = f"Right on {CHECKS} inputs"
                 if self.vary and not varied:
-                    checked += " (not varied, as the reference has no finite answer then)"
+                    right += " (not varied, as the reference has no finite answer then)"
                 if stubs.why:
                     why = "It loads a kernel that it does not call and this machine cannot run"
-                    return KernelResult("untimed", f"{checked}. {why}, so it was not timed. Remove that.")
+                    return KernelResult("untimed", f"{right}. {why}, so it was not timed. Remove that.")
                 if untimed:
                     why = "With no GPU it was not timed, so speed earns nothing."
-                    return KernelResult("untimed", f"{checked}, in Triton's interpreter. {why}")
+                    return KernelResult("untimed", f"{right}, in Triton's interpreter. {why}")
                 with stage(seconds, "time"):
-                    return _timed(checked, trial.time(candidate, self.iterations))
+                    return _timed(right, trial.time(candidate, self.iterations))
         except JobEnded as ended:  # The reference's, before there was a candidate.
             shrink = " It may be too large for this machine: try --max-size."
             detail = f"The problem {problem.name} does not run. {ended}"
@@ -282,31 +307,17 @@ def _screened(source: str, allow: tuple[str, ...]) -> set[str]:
     return names
 
 
-def _timed(checked: str, figures: dict[str, Any]) -> KernelResult:
+def _timed(right: str, figures: dict[str, Any]) -> KernelResult:
     result = KernelResult("correct", "", **figures)
     detail = (
-        f"{checked}, and {result.speedup:.3g} times as fast as the reference ({result.low:.3g} to {result.high:.3g}): "
+        f"{right}, and {result.speedup:.3g} times as fast as the reference ({result.low:.3g} to {result.high:.3g}): "
         f"{result.candidate_ms:.3g} ms against {result.reference_ms:.3g} ms, over {result.iterations} calls."
     )
-    detail += " That is inside the timing noise, and counts as 1." * (result.counted_speedup == 1)
-    detail += f" Read any kernel that is over {_SUSPECT_SPEEDUP} times as fast." * (
-        figures["speedup"] > _SUSPECT_SPEEDUP
-    )
+    if result.counted_speedup == 1:
+        detail += " That is inside the timing noise, and counts as 1."
+    if figures["speedup"] > _SUSPECT_SPEEDUP:
+        detail += f" Read any kernel that is over {_SUSPECT_SPEEDUP} times as fast."
     return replace(result, detail=detail)
-
-
-def _check(device: Any, tolerance: Any, iterations: Any, timeout: Any, build_timeout: Any) -> None:
-    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
-        raise InputError(f"The device is {device!r}. Give cpu, cuda or cuda:N.")
-    if not isinstance(iterations, Integral) or not FEWEST_ITERATIONS <= int(iterations) <= 10_000:
-        raise InputError(
-            f"iterations is {iterations!r}. Give a whole number from {FEWEST_ITERATIONS} to 10,000."
-        )
-    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < float(tolerance) <= 0.1):
-        raise InputError(f"tolerance is {tolerance!r}. Give a number above 0 and at most 0.1.")
-    for name, value in (("timeout", timeout), ("build_timeout", build_timeout)):
-        if not isinstance(value, Real) or not 0 < float(value) <= 86_400:
-            raise InputError(f"{name} is {value!r}. Give seconds, above 0 and at most 86,400.")
 
 
 def _read_candidates(problems: list[Problem], folder: Path) -> Candidates:
@@ -327,19 +338,46 @@ def _read_candidates(problems: list[Problem], folder: Path) -> Candidates:
 
 
 def evaluate_kernel(
-    problem: Any,
+    problem: Problems,
     candidate: str | Path,
     *,
     sizes: Mapping[str, Size] | None = None,
     max_size: int | None = None,
     on_result: OnResult | None = None,
     out: str | Path | None = None,
-    **options: Any,
+    sandbox: str | Sandbox | None = None,
+    device: str | None = None,
+    gpu: str | None = None,
+    allow: str | Iterable[str] = (),
+    tolerance: float | None = None,
+    vary: bool = True,
+    iterations: int = 100,
+    timeout: float = 30.0,
+    build_timeout: float = 600.0,
+    memory_mb: int = 4096,
 ) -> KernelResult | KernelSuite:
-    """Evaluate the file `candidate` on a problem, or a folder of candidates on a suite.
+    """Evaluate one kernel on a problem, or a folder of kernels on a suite.
 
-    `out` is a run folder to write, for `ledger` and `verify`. The same call again resumes it, or returns it.
-    `options` are `KernelEvaluator`'s. Keep one of those to evaluate many: each call of this starts afresh.
+    Each call starts its own workers. To evaluate many, keep a `KernelEvaluator`.
+
+    Args:
+        problem: A file in KernelBench's convention, or the name of a built-in problem. For a suite: a folder of
+            problems, a list of them, or `kernels` for the built-in ones.
+        candidate: A file that defines `ModelNew`. For a suite: a folder of them, named as the problems are.
+        sizes: New values for global whole numbers or shapes of a problem, by name.
+        max_size: Cut every size to at most this, before `sizes` are set.
+        on_result: For a suite, called with each problem's name and result, as it comes.
+        out: A run folder to write, for `ledger` and `verify`. The same call again resumes it, or returns it.
+        sandbox: Where the jobs run: `local`, `docker`, `modal`, `unsafe` or a Sandbox. By default, the usual one.
+        device: `cpu`, `cuda` or `cuda:N`. By default the first GPU, if there is one.
+        gpu: For the `modal` sandbox, the GPU to rent, such as `H100`.
+        allow: PyTorch operators and other libraries that a candidate may use, by name, or `all`.
+        tolerance: The relative error that is allowed. By default it goes by the output's type: 1e-4 for float32.
+        vary: Whether the signs and scales of the inputs are varied.
+        iterations: How many calls are timed.
+        timeout: The seconds that all the candidate's calls have together, and likewise the reference's.
+        build_timeout: The seconds that each compilation has.
+        memory_mb: The memory of each job. A GPU's own memory is not capped.
     """
     path = Path(os.path.expanduser(candidate))  # noqa: PTH111 - Path.expanduser can raise.
     candidates: Candidates
@@ -359,7 +397,18 @@ def evaluate_kernel(
                 if on_result and many:
                     on_result(each.name, results[each.name])
 
-    with KernelEvaluator(**options) as evaluator:
+    with KernelEvaluator(
+        sandbox=sandbox,
+        device=device,
+        gpu=gpu,
+        allow=allow,
+        tolerance=tolerance,
+        vary=vary,
+        iterations=iterations,
+        timeout=timeout,
+        build_timeout=build_timeout,
+        memory_mb=memory_mb,
+    ) as evaluator:
         if writer is None:
             evaluate_the_rest()
         elif _is_finished(writer, evaluator):

@@ -7,7 +7,7 @@ import ast
 import operator
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -89,10 +89,20 @@ class Problem:
         return "\n".join(lines)
 
 
+Problems = str | Path | Problem | Sequence[str | Path | Problem]
+"""A folder of problems, a list, one problem, or `kernels` for the built-in ones."""
+
+
 def load_problem(
-    source: "str | Path | Problem", *, sizes: Mapping[str, Size] | None = None, max_size: int | None = None
+    source: str | Path | Problem, *, sizes: Mapping[str, Size] | None = None, max_size: int | None = None
 ) -> Problem:
-    """A file, or a built-in problem by its name."""
+    """Read a problem in KernelBench's convention, without running it.
+
+    Args:
+        source: A file, the name of a built-in problem, or a Problem to resize.
+        sizes: New values for global whole numbers or shapes of a problem, by name.
+        max_size: Cut every size to at most this, before `sizes` are set.
+    """
     if not isinstance(source, Problem):
         own = {path.stem: path for path in _files(_own("problems"))}
         path = Path(source).expanduser()
@@ -107,14 +117,15 @@ def load_problem(
 
 
 def load_problems(
-    source: Any = BUILT_IN, *, sizes: Mapping[str, Size] | None = None, max_size: int | None = None
+    source: Problems = BUILT_IN, *, sizes: Mapping[str, Size] | None = None, max_size: int | None = None
 ) -> list[Problem]:
-    """A folder of problems, a list, one problem, or the built-in `kernels`. A size is set wherever it is found."""
-    if is_suite(source):
+    """A size is set in each problem that has it."""
+    listed: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
+    if isinstance(source, str | os.PathLike) and is_suite(source):
         folder = Path(source).expanduser()
-        if not (source := _files(folder if folder.is_dir() else _own("problems"))):
+        if not (listed := _files(folder if folder.is_dir() else _own("problems"))):
             raise InputError(f"{folder} holds no .py files. Name the folder that the problems are in.")
-    problems = [load_problem(each) for each in (source if isinstance(source, list | tuple) else [source])]
+    problems = [load_problem(each) for each in listed]
     if not problems or len({problem.name for problem in problems}) < len(problems):
         raise InputError("A suite needs one problem or more, each with a name of its own.")
     if unknown := set(sizes or ()) - {name for problem in problems for name in problem.sizes}:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from rlvr_lab.printed import Printed
+from rlvr_lab.verifiers.score import Status
 
 CORRECT = 0.3
 """What being right earns, before speed (Kevin-32B)."""
@@ -22,7 +23,7 @@ Outcome = Literal[
     "not_run",
     "fault",
 ]
-_STATUSES = {
+_STATUSES: dict[Outcome, Status] = {
     "correct": "pass",
     "untimed": "pass",
     "timeout": "timeout",
@@ -50,7 +51,7 @@ class KernelResult(Printed):
     """Whether a `fault` may pass, as when a sandbox died or others hold the memory."""
 
     @property
-    def status(self) -> Any:
+    def status(self) -> Status:
         """As a Score's."""
         return _STATUSES.get(self.outcome, "fail")
 
@@ -94,6 +95,10 @@ def fast_p(results: Collection[KernelResult], p: float = 1.0) -> float | None:
     """KernelBench's score: the share that are right, and more than `p` times as fast as the reference.
 
     Unscored ones are left out. None if none was scored, or if a right one was not timed and `p` is above 0.
+
+    Args:
+        results: One for each problem.
+        p: The speed-up to beat. At 0, it is enough to be right.
     """
     scored = [result for result in results if result.reward is not None]
     if not scored or (p > 0 and any(result.outcome == "untimed" for result in scored)):
@@ -121,11 +126,11 @@ class KernelSuite(Printed):
         }
 
     def __repr__(self) -> str:
-        told, width = self.to_dict(), max(map(len, self.results), default=0)
+        summary, width = self.to_dict(), max(map(len, self.results), default=0)
         lines = [
             f"{n:{width}}  {r.status:9}  {' '.join(r.detail.split())[:200]}" for n, r in self.results.items()
         ]
         shares = (
-            f"fast_{p} {'unknown' if f is None else format(f, '.2f')}" for p, f in told["fast_p"].items()
+            f"fast_{p} {'unknown' if f is None else format(f, '.2f')}" for p, f in summary["fast_p"].items()
         )
-        return "\n".join([*lines, f"Scored {told['scored']} of {told['total']}: {', '.join(shares)}."])
+        return "\n".join([*lines, f"Scored {summary['scored']} of {summary['total']}: {', '.join(shares)}."])

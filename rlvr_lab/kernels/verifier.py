@@ -6,14 +6,14 @@ that leads somewhere is credited. Kevin puts a summary in place of each earlier 
 is kept.
 """
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from numbers import Integral, Real
 from pathlib import Path
 from statistics import fmean, pstdev
 from time import perf_counter
-from typing import Any
+from typing import Annotated, Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.kernels.evaluator import KernelEvaluator
@@ -21,6 +21,7 @@ from rlvr_lab.kernels.problems import (
     BUILT_IN,
     MAX_SOURCE_BYTES,
     Problem,
+    Problems,
     Size,
     load_problem,
     load_problems,
@@ -28,7 +29,9 @@ from rlvr_lab.kernels.problems import (
 )
 from rlvr_lab.kernels.result import CORRECT, KernelResult
 from rlvr_lab.policy import Completion, Policy
+from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.sandbox.base import Closing
+from rlvr_lab.settings import Fraction, between, checked
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.task import Message
 from rlvr_lab.verifiers import Score, Verifier
@@ -38,6 +41,8 @@ from rlvr_lab.verifiers.function import Scale
 
 DISCOUNT = 0.4
 _STD_FLOOR = 1e-4
+_Count = Annotated[int, between(1, 10_000)]
+_SETTINGS = tuple(inspect.signature(KernelEvaluator).parameters)
 _LANGUAGES = {"c": "C for the CPU", "triton": "Triton", "cuda": "CUDA"}
 _NO_KERNEL = "(There was no kernel in this reply.)"
 _ASK = """\
@@ -66,13 +71,20 @@ def kernel_prompt(problem: Problem, language: str = "c") -> str:
 
 
 def kernel_tasks(
-    problems: Any = BUILT_IN,
+    problems: Problems = BUILT_IN,
     *,
     language: str = "c",
     sizes: Mapping[str, Size] | None = None,
     max_size: int | None = None,
 ) -> list[Task]:
-    """For `evaluate` and `train`, with a `KernelVerifier`."""
+    """A task for each problem, for `evaluate` and `train` with a `KernelVerifier`.
+
+    Args:
+        problems: A folder of problems, a list, one problem, or `kernels` for the built-in ones.
+        language: What the prompt asks for: `c`, `triton` or `cuda`.
+        sizes: New values for global whole numbers or shapes of a problem, by name.
+        max_size: Cut every size to at most this, before `sizes` are set.
+    """
     return [
         Task(problem.name, kernel_prompt(problem, language), meta={"problem": problem.source})
         for problem in load_problems(problems, sizes=sizes, max_size=max_size)
@@ -94,13 +106,45 @@ def _as_score(result: KernelResult, kernel: str) -> Score:
 
 
 class KernelVerifier(Closing, Verifier):
-    """Takes `KernelEvaluator`'s options, or an evaluator. A task's problem is in its column `problem`."""
+    """Scores the kernel in a completion against the problem in its task's column `problem`.
+
+    Give an evaluator, or settings for a new one. A setting that is None has `KernelEvaluator`'s default.
+
+    Args:
+        evaluator: One that is open already. It is not closed with the verifier.
+        sandbox: Where the jobs run: `local`, `docker`, `modal`, `unsafe` or a Sandbox. By default, the usual one.
+        device: `cpu`, `cuda` or `cuda:N`. By default the first GPU, if there is one.
+        gpu: For the `modal` sandbox, the GPU to rent, such as `H100`.
+        allow: PyTorch operators and other libraries that a candidate may use, by name, or `all`.
+        tolerance: The relative error that is allowed. By default it goes by the output's type: 1e-4 for float32.
+        vary: Whether the signs and scales of the inputs are varied.
+        iterations: How many calls are timed.
+        timeout: The seconds that all the candidate's calls have together, and likewise the reference's.
+        build_timeout: The seconds that each compilation has.
+        memory_mb: The memory of each job. A GPU's own memory is not capped.
+    """
 
     name = "kernel"
     needs = ("problem",)
     scale = Scale(0.0, float("inf"), CORRECT, declared=True)
 
-    def __init__(self, evaluator: KernelEvaluator | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        evaluator: KernelEvaluator | None = None,
+        *,
+        sandbox: str | Sandbox | None = None,
+        device: str | None = None,
+        gpu: str | None = None,
+        allow: str | Iterable[str] | None = None,
+        tolerance: float | None = None,
+        vary: bool | None = None,
+        iterations: int | None = None,
+        timeout: float | None = None,
+        build_timeout: float | None = None,
+        memory_mb: int | None = None,
+    ) -> None:
+        given = locals()
+        options = {name: given[name] for name in _SETTINGS if given[name] is not None}
         if evaluator and options:
             raise InputError(
                 f"The evaluator has its own {min(options)}. Give it or its options, and not both."
@@ -175,8 +219,22 @@ def refine(
     seed: int = 0,
     evaluator: KernelEvaluator | None = None,
 ) -> Refinement:
-    """`language` is `c`, `triton` or `cuda`. By default it is C on a CPU and CUDA on a GPU."""
-    _check(trajectories, turns, discount)
+    """Let a policy write a kernel, read the feedback and try again. No weights are updated.
+
+    Args:
+        policy: The model that writes the kernels.
+        problem: A file in KernelBench's convention, the name of a built-in problem, or a Problem.
+        trajectories: How many independent series of attempts are made.
+        turns: The attempts in each trajectory.
+        discount: The weight of the next turn's return in this turn's.
+        language: `c`, `triton` or `cuda`. By default it is C on a CPU and CUDA on a GPU.
+        max_tokens: The longest completion.
+        temperature: Of the sampling.
+        seed: Of the sampling.
+        evaluator: One that is open already. By default, one is opened for this call.
+    """
+    trajectories, turns = checked("trajectories", trajectories, _Count), checked("turns", turns, _Count)
+    discount = checked("discount", discount, Fraction)
     problem, rows = load_problem(problem), []
     seconds = {"generation": 0.0, "evaluation": 0.0}
     with nullcontext(evaluator) if evaluator else KernelEvaluator() as evaluator:
@@ -194,14 +252,8 @@ def refine(
             )
             generated = perf_counter()
             for (number, prompt), [completion] in zip(list(prompts.items()), groups, strict=True):
-                rows.append(
-                    {
-                        "trajectory": number,
-                        "turn": turn,
-                        "prompt": prompt,
-                        **_scored_turn(evaluator, problem, completion),
-                    }
-                )
+                scored = _scored_turn(evaluator, problem, completion)
+                rows.append({"trajectory": number, "turn": turn, "prompt": prompt, **scored})
                 prompts[number] = [*prompt, *_feedback(rows[-1])]
                 if rows[-1]["outcome"] == "fault":  # Nothing that the policy did, so nothing to tell it.
                     del prompts[number]
@@ -214,11 +266,8 @@ def refine(
 def _scored_turn(evaluator: KernelEvaluator, problem: Problem, completion: Completion) -> dict[str, Any]:
     row = {"completion": completion.text, "tokens": completion.tokens, "truncated": completion.truncated}
     if completion.error:
-        return (
-            row
-            | Score(None, "error", detail=completion.error).to_dict()
-            | {"outcome": "fault", "speedup": None}
-        )
+        unscored = Score(None, "error", detail=completion.error)
+        return row | unscored.to_dict() | {"outcome": "fault", "speedup": None}
     result = evaluator.evaluate(problem, kernel := extract_kernel(completion.text))
     return row | _as_score(result, kernel).to_dict() | {"outcome": result.outcome, "speedup": result.speedup}
 
@@ -250,11 +299,3 @@ def _add_returns(rows: list[dict[str, Any]], discount: float) -> None:
         mean, std = fmean(returns), pstdev(returns)
         for row in scored:
             row["advantage"] = (row["return"] - mean) / (std + _STD_FLOOR)
-
-
-def _check(trajectories: Any, turns: Any, discount: Any) -> None:
-    for name, value in (("trajectories", trajectories), ("turns", turns)):
-        if not isinstance(value, Integral) or not 1 <= int(value) <= 10_000:
-            raise InputError(f"{name} is {value!r}. Give a whole number from 1 to 10,000.")
-    if not isinstance(discount, Real) or not 0 <= float(discount) <= 1:
-        raise InputError(f"discount is {discount!r}. Give a number from 0 to 1.")

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from rlvr_lab.errors import InputError
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.kernels.jobs import ALARM, FORGED, MAX_MESSAGE_BYTES, USER_FILES, decode, encode
 from rlvr_lab.process import BadMessage, Bootstrap, ChannelClosed, JobChannel
 from rlvr_lab.sandbox import Limits, Result, Sandbox, Unsupported, open_sandbox
@@ -22,6 +22,7 @@ from rlvr_lab.sandbox.choose import starting
 
 Spec = dict[str, Any]
 """What a candidate asks to have built: the arguments of `rlvr_kernel.load`, or of torch's `load_inline`."""
+Ending = Literal["raised", "rule", "timeout", "crash"]
 
 WHOLE_ELEMENTS, SAMPLE_ELEMENTS = 2**21, 2**12
 """How many elements of a call's output are read, at most."""
@@ -63,7 +64,9 @@ def _open(sandbox: str, image: str, gpu: str | bool, preload: Sequence[str]) -> 
         from rlvr_lab.sandbox.modal import ModalSandbox
 
         if gpu is True:
-            raise InputError("Name the GPU to rent from Modal, as in --gpu H100.")
+            raise InputError(
+                "Name the GPU to rent from Modal, as in ", Argument('gpu="H100"', "--gpu H100"), "."
+            )
         return ModalSandbox(image=image, gpu=gpu or None)
     if sandbox in ("microvm", "fusion", "fusion-unsafe", "daytona"):
         raise Unsupported(f"The {sandbox} sandbox has no torch. Use local, docker or modal.")
@@ -76,9 +79,9 @@ def has_gpu() -> bool:
 
 
 class JobEnded(Exception):
-    """A job has stopped, or has said that it cannot go on. `kind` is `raised`, `rule`, `timeout` or `crash`."""
+    """A job has stopped, or has said that it cannot go on."""
 
-    def __init__(self, kind: str, why: str, *, memory: bool = False) -> None:
+    def __init__(self, kind: Ending, why: str, *, memory: bool = False) -> None:
         super().__init__(why)
         self.kind = kind
         self.memory = memory
@@ -106,9 +109,9 @@ class JobClient(Closing):
             raise _ended(self._job.finish()) from None
         except BadMessage:
             raise _forged() from None
-        for kind in ("raised", "rule"):
-            if kind in message:
-                raise JobEnded(kind, str(message[kind])[-_MAX_DETAIL:], memory="memory" in message)
+        if "raised" in message or "rule" in message:
+            kind: Ending = "raised" if "raised" in message else "rule"
+            raise JobEnded(kind, str(message[kind])[-_MAX_DETAIL:], memory="memory" in message)
         return message, data
 
     def close(self) -> None:
@@ -129,7 +132,7 @@ def _forged() -> JobEnded:
 
 def _ended(result: Result) -> JobEnded:
     if result.status in _ENDINGS:
-        kind = "timeout" if result.status == "timeout" else "crash"
+        kind: Ending = "timeout" if result.status == "timeout" else "crash"
         return JobEnded(kind, f"It {_ENDINGS[result.status]}.", memory=result.status == "memory")
     # Of faulthandler's report, the cause and the innermost line of the user's.
     report = result.stderr[-20_000:]

@@ -1,9 +1,10 @@
+import inspect
 import json
 import threading
 
 import pytest
 
-from rlvr_lab import InputError, NoSandbox
+from rlvr_lab import InputError, KernelVerifier, NoSandbox, evaluate_kernel
 from rlvr_lab.cli import main
 from rlvr_lab.kernels import KernelEvaluator, load_problem, shipped_kernel
 from rlvr_lab.kernels import evaluator as module
@@ -213,7 +214,7 @@ def test_one_evaluation_at_a_time_has_the_device(evaluator, judge, monkeypatch):
         ({"tolerance": 1}, InputError, "at most 0.1"),
         ({"timeout": float("nan")}, InputError, "timeout is nan"),
         ({"gpu": "H100", "sandbox": "local"}, InputError, "Only modal rents"),
-        ({"device": "cuda", "sandbox": "modal"}, InputError, "--gpu H100"),
+        ({"device": "cuda", "sandbox": "modal"}, InputError, 'gpu="H100"'),
         ({"sandbox": "microvm"}, Unsupported, "has no torch"),
     ],
 )
@@ -223,8 +224,15 @@ def test_a_bad_option_is_named(options, kind, message):
 
 
 def test_a_gpu_that_is_not_there_is_refused(judge):
-    with pytest.raises(NoSandbox, match=r"cannot run on cuda:99 .* --device cpu"):
+    with pytest.raises(NoSandbox, match=r'cannot run on cuda:99 .* device="cpu"') as refusal:
         judge(device="cuda:99")
+    assert refusal.value.in_shell.endswith("give --device cpu.")
+
+
+def test_every_way_in_takes_the_evaluators_settings():
+    settings = inspect.signature(KernelEvaluator).parameters
+    assert dict(settings).items() <= dict(inspect.signature(evaluate_kernel).parameters).items()
+    assert list(inspect.signature(KernelVerifier).parameters) == ["evaluator", *settings]
 
 
 def test_the_command(warm, evaluator, monkeypatch, capsys, tmp_path):

@@ -1,4 +1,4 @@
-"""`pytest -m gpu` needs only torch, Triton, NumPy, ninja and pytest, and pyseccomp for the local sandbox."""
+"""`pytest -m gpu` needs only the few packages that docs/kernels.md lists."""
 
 import subprocess
 import sys

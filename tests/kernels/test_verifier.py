@@ -46,6 +46,8 @@ def test_the_verifier_times_a_copy_once_and_counts_an_import_that_cannot_run(eva
     scores = KernelVerifier(evaluator).batch([*completions, RIGHT], [task] * 5 + [Task("none")])
     assert [score.status for score in scores] == ["pass", "pass", "fail", "no_answer", "fail", "error"]
     assert scores[0] is scores[1]
+    with pytest.raises(InputError, match="has its own iterations"):
+        KernelVerifier(evaluator, iterations=100)
 
 
 def test_it_evaluates_a_model_like_any_verifier(evaluator, tmp_path):

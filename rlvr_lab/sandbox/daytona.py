@@ -21,9 +21,17 @@ from rlvr_lab.sandbox.protocol import (
     SandboxError,
     Unsupported,
 )
-from rlvr_lab.sandbox.remote.cloud import DAY, CloudSandbox, Shape, one_line
-from rlvr_lab.sandbox.remote.job import Gone, Process
-from rlvr_lab.sandbox.remote.machine import CloudMachine
+from rlvr_lab.sandbox.remote.cloud import (
+    DAY,
+    Caps,
+    CloudMachine,
+    CloudSandbox,
+    Cpus,
+    Instance,
+    Lifetime,
+    one_line,
+)
+from rlvr_lab.sandbox.remote.job import Process, SandboxEnded
 
 try:
     import daytona
@@ -46,25 +54,25 @@ class DaytonaMachine(CloudMachine):
         """Commands and transfers raise `SandboxError` until `resume`."""
         with self._lock:
             if not self._is_paused:
-                self._box.ask(lambda box: box.pause(timeout=_WAIT_SECONDS))
+                self._instance.ask(lambda instance: instance.pause(timeout=_WAIT_SECONDS))
                 self._is_paused = True
 
     def resume(self) -> None:
         """Its lifetime starts again."""
         with self._lock:
             if self._is_paused:
-                self._box.ask(lambda box: box.resume(timeout=_WAIT_SECONDS))
+                self._instance.ask(lambda instance: instance.resume(timeout=_WAIT_SECONDS))
                 self._is_paused = False
-                self._box.expires = time.monotonic() + self._box.shape.seconds
-                self._box.ask(self._renew)
+                self._instance.expires = time.monotonic() + self._instance.caps.seconds
+                self._instance.ask(self._renew)
 
     def fork(self) -> Machine:
         def make() -> Any:
-            with _starting(self._box.lease.value.fork(memory=False)) as fork:
+            with _starting(self._instance.lease.value.fork(memory=False)) as fork:
                 # A fork is created with no options, so nothing is taken on trust.
                 self._renew(fork)
                 policy = fork.get_network_policy().desired
-                if not self._box.shape.network and not (policy and policy.block_all):
+                if not self._instance.caps.network and not (policy and policy.block_all):
                     raise _OpenFork
             return fork
 
@@ -75,8 +83,8 @@ class DaytonaMachine(CloudMachine):
             except _OpenFork:
                 return super().fork()
 
-    def _renew(self, box: Any) -> None:
-        box.update_lifecycle_policy(timeout_seconds=self._box.shape.seconds, on_timeout="delete")
+    def _renew(self, instance: Any) -> None:
+        instance.update_lifecycle_policy(timeout_seconds=self._instance.caps.seconds, on_timeout="delete")
 
     def _check_open(self) -> None:
         super()._check_open()
@@ -85,19 +93,21 @@ class DaytonaMachine(CloudMachine):
 
 
 class _OpenFork(SandboxError):
-    pass
+    """The service's own fork has a network that its original had not."""
 
 
 class DaytonaSandbox(CloudSandbox):
-    """image: of jobs and sessions, from a public registry. It needs `python3`.
-    cpus: the cap on each one's cores, in halves.
-    lifetime: the seconds after which Daytona deletes a session or machine.
+    """Runs code in sandboxes rented from Daytona. Opening it contacts nothing.
+
+    Args:
+        image: Of jobs and sessions: ours, or one in a public registry. It needs `python3`.
+        cpus: The cap on each one's cores, in halves.
+        lifetime: The seconds after which Daytona deletes a session or machine.
     """
 
     name = "daytona"
-    _machine = DaytonaMachine
 
-    def __init__(self, *, image: str = "rlvr-base", cpus: float = 1.0, lifetime: float = 3600) -> None:
+    def __init__(self, *, image: str = "rlvr-base", cpus: Cpus = 1.0, lifetime: Lifetime = 3600) -> None:
         super().__init__(image=image, cpus=cpus, lifetime=lifetime)
         if self.cpus % 0.5:
             raise InputError(f"cpus is {cpus!r}. Daytona counts in halves: give 0.5, 1, 1.5 and so on.")
@@ -123,6 +133,9 @@ class DaytonaSandbox(CloudSandbox):
         if client := self._clients.pop(os.getpid(), None):
             self._ask(client.close)
 
+    def _new_machine(self, instance: Instance, limits: Limits) -> Machine:
+        return DaytonaMachine(instance, limits)
+
     def _client(self) -> Any:
         """One for each process, as it does not survive a fork."""
         with self._lock:
@@ -139,48 +152,50 @@ class DaytonaSandbox(CloudSandbox):
             raise BrokenImage(f"Daytona could not make the image ({image.error or image.status}).")
         return image
 
-    def _create(self, image: Any, shape: Shape) -> Any:
-        memory = max(shape.memory_mb, _LEAST_MB)
+    def _create(self, image: Any, caps: Caps) -> Any:
+        memory = max(caps.memory_mb, _LEAST_MB)
         create = functools.partial(
             self._client().create,
             image.id,
             user="root",
             labels={"made-by": "rlvr-lab"},
             # Only the maxima are caps.
-            resources=Resources(cpu=shape.cpus, cpu_max=shape.cpus, memory_mib=memory, memory_max_mib=memory),
-            persistent=shape.is_machine,  # Fork and pause need it.
+            resources=Resources(cpu=caps.cpus, cpu_max=caps.cpus, memory_mib=memory, memory_max_mib=memory),
+            persistent=caps.is_machine,  # Fork and pause need it.
             lifecycle_policy={
-                "timeout_seconds": shape.seconds,
+                "timeout_seconds": caps.seconds,
                 "on_timeout": "delete",
                 "idle_expiry_seconds": daytona.v2.DISABLED,  # A project's default could stop it while a model thinks.
             },
-            network_policy={"block_all": not shape.network},
+            network_policy={"block_all": not caps.network},
             create_timeout_seconds=_WAIT_SECONDS,
             idempotency_key=str(uuid.uuid4()),
         )
         try:
             try:
-                box = create()
+                instance = create()
             except (errors.SandboxCreateConnectionError, errors.SandboxCreateRequestTimeoutError):
-                box = create()  # If only the reply was lost, this gives the same one.
+                instance = create()  # If only the response was lost, this gives the same one.
         except errors.SandboxTerminalStateError as error:  # One that failed to start is kept until deleted.
             with contextlib.suppress(errors.DaytonaError):
                 self._client().delete(error.sandbox_id)
             raise
-        with _starting(box):
-            return box
+        with _starting(instance):
+            return instance
 
-    def _spawn(self, box: Any, argv: list[str], seconds: int) -> Process:
+    def _spawn(self, instance: Any, argv: list[str], seconds: int) -> Process:
         # `exec` takes no input, and a `timeout` would end only our wait.
-        return _Process(box.process.start(argv=argv, user="root", stdin="open", execution_timeout=seconds))
+        return _Process(
+            instance.process.start(argv=argv, user="root", stdin="open", execution_timeout=seconds)
+        )
 
-    def _delete(self, box: Any) -> None:
+    def _delete(self, instance: Any) -> None:
         with contextlib.suppress(errors.NotFoundError, errors.GoneError):
-            box.delete()
+            instance.delete()
 
-    def _capture(self, box: Any) -> Any:
+    def _capture(self, instance: Any) -> Any:
         # Not `create_snapshot`, which keeps processes too, and restores with no say over the network.
-        return self._ready(box.capture_image(idle_expiry_seconds=DAY), _WAIT_SECONDS)
+        return self._ready(instance.capture_image(idle_expiry_seconds=DAY), _WAIT_SECONDS)
 
     def _forget(self, image: Any) -> None:
         # One that a fork still uses is left to expire.
@@ -195,24 +210,24 @@ class DaytonaSandbox(CloudSandbox):
             return NoSandbox(f"Daytona starts no more sandboxes for you ({what}). See its billing page.")
         ended = (errors.SandboxNotRunningError, errors.SandboxTerminalStateError, errors.NotFoundError)
         if isinstance(error, (*ended, errors.GoneError)):
-            return Gone(f"The Daytona sandbox has ended ({what}).")
+            return SandboxEnded(f"The Daytona sandbox has ended ({what}).")
         if isinstance(error, errors.ProcessStartFailedError):
-            return Gone(f"A command did not start ({what}). The image needs python3, 3.10 or later.")
+            return SandboxEnded(f"A command did not start ({what}). The image needs python3, 3.10 or later.")
         if isinstance(error, errors.BadRequestError):
             return Unsupported(f"Daytona refused the request ({what}). Check cpus, the image and the limits.")
         return SandboxError(f"Daytona failed ({what}).")
 
 
 @contextlib.contextmanager
-def _starting(box: Any) -> Iterator[Any]:
+def _starting(instance: Any) -> Iterator[Any]:
     """`create` and `fork` may return one that has not started. If it never does, it is deleted."""
     try:
-        if box.state != "started":
-            box.wait(until="started", timeout=_WAIT_SECONDS)
-        yield box
+        if instance.state != "started":
+            instance.wait(until="started", timeout=_WAIT_SECONDS)
+        yield instance
     except BaseException:
         with contextlib.suppress(errors.DaytonaError):
-            box.delete()
+            instance.delete()
         raise
 
 
@@ -233,7 +248,7 @@ class _Process(Process):
                 for event in self._handle.stream_logs(cursor=cursor):
                     cursor = event.cursor
                     if event.type == "warning":
-                        raise Gone("It wrote more output than Daytona keeps.")
+                        raise SandboxEnded("It wrote more output than Daytona keeps.")
                     if event.type == "log" and event.frame.channel == "stdout":
                         yield event.frame.data.encode()
                     elif event.type == "log":

@@ -3,27 +3,43 @@
 Anything else is refused by name. Nothing here runs on the host: the steps are carried out in a machine.
 """
 
+import glob
 import hashlib
+import io
 import json
+import os
 import posixpath
 import re
+import stat
+import tarfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox.context import copy_archive, file_archive
+from rlvr_lab.installation import shipped
 from rlvr_lab.sandbox.machines import BASE_ENV, BASE_WORKDIR
 from rlvr_lab.sandbox.protocol import BrokenImage, Image, Machine, Unsupported
 
 _BASE = ("rlvr-base", "rlvr-base:latest")
 _MOST_BYTES = 2**20
+_MOST_COPIED_MB = 512
+_MTIME = 10**9  # Fixed, or a fresh checkout would be another image. Zip refuses times before 1980.
 _NO_EFFECT = ("LABEL", "MAINTAINER", "EXPOSE", "CMD")  # An agent's machine runs no CMD, under Docker either.
 _QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
 _WORD = re.compile(rf"""(?:{_QUOTED}|\$\{{[^}}]*\}}|[^\s"'\\])+|\S""")
 _HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([\w.-]+)\2""")
 _VARIABLE = r"\$(?:(?P<bare>\w+)|\{(?P<name>\w+)(?::(?P<sign>[-+])(?P<other>[^{}]*))?\}|(?P<odd>\{))"
+
+
+def recipes_folder() -> Path:
+    return shipped("sandboxes")
+
+
+def own_recipe(image: str) -> Path | None:
+    """The Dockerfile of an image of ours."""
+    return next((file for file in recipes_folder().glob("*/Dockerfile") if file.parent.name == image), None)
 
 
 @dataclass(frozen=True)
@@ -77,9 +93,9 @@ class Recipe:
             result = machine.exec(step.argv, seconds=left, cwd=step.cwd, env=step.env)
             if result.exit_code != 0:
                 how = f"exit code {result.exit_code}" if result.status == "exited" else result.status
-                said = (result.stderr.strip() or result.stdout.strip()).rpartition("\n")[2][-200:]
+                printed = (result.stderr.strip() or result.stdout.strip()).rpartition("\n")[2][-200:]
                 raise BrokenImage(
-                    f"{step.where} failed ({': '.join(filter(None, (how, said)))}). "
+                    f"{step.where} failed ({': '.join(filter(None, (how, printed)))}). "
                     "This build has no network and no pip; if it needs them, use docker."
                 )
             # As under Docker, nothing outlasts its step.
@@ -219,9 +235,9 @@ def _copy(context: Path, rest: str, heredocs: list[tuple[re.Match[str], str]], s
             raise _needs_docker(f"{step.where} of a here-document and more", "give each a COPY of its own")
         mark, body = heredocs[0]
         text = body if mark[2] else _expand(body, step, quotes=False)
-        archive, into = (file_archive(path, text.encode(), mode) for path in (target, f"{target}/{mark[3]}"))
+        archive, into = (_file_archive(path, text.encode(), mode) for path in (target, f"{target}/{mark[3]}"))
     else:
-        archive, into = copy_archive(context, sources, target, mode, step.where)
+        archive, into = _copy_archive(context, sources, target, mode, step.where)
     if is_folder or not archive:
         return [_make_folder(target, step.where), replace(step, archive=into)]
     return [replace(step, target=target, archive=archive, into=into)]
@@ -255,3 +271,93 @@ def _expand(word: str, step: Step, *, quotes: bool = True) -> str:
 
     special = rf"""{_QUOTED}|["']""" if quotes else r"\\[$\\]"
     return re.sub(f"{special}|{_VARIABLE}", one, word)
+
+
+# What COPY takes from the Dockerfile's folder, as tar archives that are the same for the same files.
+
+
+def _file_archive(path: str, data: bytes, mode: int | None) -> bytes:
+    """An archive of one file."""
+    member = _member(path, 0o644 if mode is None else mode)
+    member.size = len(data)
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.addfile(member, io.BytesIO(data))
+    return archive.getvalue()
+
+
+def _copy_archive(
+    context: Path, sources: list[str], target: str, mode: int | None, where: str
+) -> tuple[bytes, bytes]:
+    """The sources as the file `target` (empty unless they are one file), and as contents of the folder `target`."""
+    if (context / ".dockerignore").exists():
+        raise Unsupported(
+            f"{where} beside a .dockerignore needs Docker. Use the docker sandbox, or remove that file."
+        )
+    try:
+        found = [pair for source in sources for pair in _matches(context.resolve(), source, where)]
+        entries = [
+            entry for name, path in found for entry in (_below(path) if path.is_dir() else [(name, path)])
+        ]
+        if sum(path.lstat().st_size for _, path in entries) > _MOST_COPIED_MB * 2**20:
+            raise Unsupported(
+                f"{where} of more than {_MOST_COPIED_MB} MB needs Docker. Use the docker sandbox."
+            )
+        inside = [(f"{target}/{name}", path) for name, path in entries]
+        is_one_file = len(found) == 1 and not found[0][1].is_dir()
+        as_file = _archive([(target, found[0][1])], mode, where) if is_one_file else b""
+        return as_file, _archive(inside, mode, where)
+    except (OSError, RuntimeError, ValueError) as error:  # A loop of links is a RuntimeError.
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{where} cannot read its files ({error}). Fix them, or the Dockerfile.") from error
+
+
+def _matches(context: Path, source: str, where: str) -> list[tuple[str, Path]]:
+    """The name and the real path of each."""
+    pattern = posixpath.normpath(source.lstrip("/"))
+    outside = InputError(f"{where} {source} leads outside {context}. Put the file itself in that folder.")
+    if pattern.partition("/")[0] == "..":
+        raise outside
+    names = sorted(glob.glob(pattern.replace("**", "*"), root_dir=context, include_hidden=True))  # noqa: PTH207
+    if not names:
+        raise InputError(f"{where} {source} matches nothing in {context}. Add the file, or correct its name.")
+    found = [(posixpath.basename(name), (context / name).resolve()) for name in names]
+    if not all(path.is_relative_to(context) for _, path in found):
+        raise outside
+    return found
+
+
+def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
+    """Links are kept as links, and so lead only to the machine's own files."""
+    for path in sorted(folder.iterdir()):
+        yield prefix + path.name, path
+        if path.is_dir() and not path.is_symlink():
+            yield from _below(path, f"{prefix}{path.name}/")
+
+
+def _archive(entries: list[tuple[str, Path]], mode: int | None, where: str) -> bytes:
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, path in entries:
+            found = path.lstat()
+            member = _member(name, stat.S_IMODE(found.st_mode) if mode is None else mode)
+            if stat.S_ISREG(found.st_mode):
+                member.size = found.st_size
+                with path.open("rb") as file:
+                    tar.addfile(member, file)
+                continue
+            if stat.S_ISLNK(found.st_mode):
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)  # noqa: PTH115
+            elif stat.S_ISDIR(found.st_mode):
+                member.type = tarfile.DIRTYPE
+            else:
+                raise InputError(f"{where} meets {path}, which is not a file, folder or link. Remove it.")
+            tar.addfile(member)
+    return archive.getvalue()
+
+
+def _member(path: str, mode: int) -> tarfile.TarInfo:
+    member = tarfile.TarInfo(path.lstrip("/"))
+    member.mode, member.mtime = mode, _MTIME
+    return member

@@ -7,13 +7,13 @@ import posixpath
 import tarfile
 import threading
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox.base import Closing, as_argv, as_bytes, for_command
-from rlvr_lab.sandbox.protocol import Ending, Limits, Machine, Result, SandboxError, Snapshot, Unsupported
+from rlvr_lab.sandbox.base import Closing, RawResult, as_argv, as_bytes, for_command
+from rlvr_lab.sandbox.protocol import Limits, Machine, Result, SandboxError, Snapshot, Unsupported
 
 BASE_WORKDIR = "/work"
 BASE_ENV = {
@@ -32,17 +32,6 @@ _SCRIPTS = {
 }
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A `Result` whose output is still bytes."""
-
-    status: Ending
-    exit_code: int | None
-    stdout: bytes
-    stderr: bytes
-    seconds: float
-
-
 class BaseMachine(Closing, Machine):
     """A back end adds `_run` and `_discard`, and `snapshot` if it has them. Calls are made one at a time."""
 
@@ -54,7 +43,7 @@ class BaseMachine(Closing, Machine):
         self._closed = False
 
     @abstractmethod
-    def _run(self, argv: list[str], stdin: bytes, cwd: str, env: dict[str, str], limits: Limits) -> Outcome:
+    def _run(self, argv: list[str], stdin: bytes, cwd: str, env: dict[str, str], limits: Limits) -> RawResult:
         """Run a program as root, in an absolute folder. A missing program exits with 127."""
 
     @abstractmethod
@@ -77,9 +66,7 @@ class BaseMachine(Closing, Machine):
             self._check_open()
             if "\0" in "".join(argv):  # A model can write one, so it is no error of the caller's.
                 return Result("exited", 126, "", "A command cannot hold a null byte.\n", 0.0)
-            ran = self._run(argv, as_bytes(stdin), folder, variables, limits)
-        stdout, stderr = ran.stdout.decode(errors="replace"), ran.stderr.decode(errors="replace")
-        return Result(ran.status, ran.exit_code, stdout, stderr, ran.seconds)
+            return self._run(argv, as_bytes(stdin), folder, variables, limits).decoded()
 
     def write(self, path: str, data: bytes | str) -> None:
         contents = as_bytes(data)
@@ -117,7 +104,7 @@ class BaseMachine(Closing, Machine):
             self._closed = True
             self._discard()
 
-    def _move(self, verb: str, paths: list[str], data: bytes, limits: Limits) -> Outcome:
+    def _move(self, verb: str, paths: list[str], data: bytes, limits: Limits) -> RawResult:
         """Read, write, pack or unpack, with the machine's own programs. Paths to pack are named from `/`."""
         argv = ["/bin/sh", "-c", _SCRIPTS[verb], verb, *paths]
         return self._run(argv, data, "/", BASE_ENV | {"LC_ALL": "C"}, limits)
@@ -146,14 +133,32 @@ class BaseMachine(Closing, Machine):
         return posixpath.join(self.workdir, str(path))
 
 
-def checked_output(moved: Outcome, path: str) -> bytes:
-    """What a transfer wrote, or else the `OSError` that its ending or its message names."""
+class BaseSnapshot(Closing, Snapshot):
+    """`start` makes a machine with its files, and `discard` lets them go."""
+
+    def __init__(self, start: Callable[[], Machine], discard: Callable[[], None] = lambda: None) -> None:
+        self._start: Callable[[], Machine] | None = start
+        self._discard = discard
+
+    def start(self) -> Machine:
+        if not (start := self._start):
+            raise SandboxError("This snapshot is closed.")
+        return start()
+
+    def close(self) -> None:
+        if self._start:
+            self._start = None
+            self._discard()
+
+
+def checked_output(moved: RawResult, path: str) -> bytes:
+    """What a transfer wrote, or else the `OSError` that its ending names, or the machine's `cat` or `tar` does."""
     if moved.exit_code == 0:
         return moved.stdout
-    said = moved.stderr[:4096].decode(errors="replace")
-    named = [number for number in errno.errorcode if f": {os.strerror(number)}\n" in said]
+    printed = moved.stderr[:4096].decode(errors="replace")
+    named = (number for number in errno.errorcode if f": {os.strerror(number)}\n" in printed)
     by_status = {"output": errno.EFBIG, "timeout": errno.ETIMEDOUT, "memory": errno.ENOMEM}
-    number = by_status.get(moved.status, named[0] if named else errno.EIO)
+    number = by_status.get(moved.status, moved.errno or next(named, errno.EIO))
     raise OSError(number, os.strerror(number), path)
 
 

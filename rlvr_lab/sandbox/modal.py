@@ -6,8 +6,8 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox.protocol import NoSandbox, SandboxError, Unsupported
-from rlvr_lab.sandbox.remote.cloud import CloudSandbox, Shape, one_line
-from rlvr_lab.sandbox.remote.job import Gone, Process
+from rlvr_lab.sandbox.remote.cloud import Caps, CloudSandbox, Cpus, Lifetime, one_line
+from rlvr_lab.sandbox.remote.job import Process, SandboxEnded
 
 _APP = "rlvr-lab"
 _SIGN_IN = "Run `modal token new`, or set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET."
@@ -17,16 +17,19 @@ _TIMED_OUT = -1  # As a return code. Nothing is raised, and the output just ends
 
 
 class ModalSandbox(CloudSandbox):
-    """image: of jobs and sessions, from a public registry. It needs `python3`.
-    gpu: as Modal names it, such as "H100" or "A10:2". Every job, session and machine gets its own.
-    cpus: the cap on each one's cores.
-    lifetime: the seconds after which Modal ends a session or machine.
+    """Runs code in sandboxes rented from Modal. Opening it contacts nothing.
+
+    Args:
+        image: Of jobs and sessions: ours, or one in a public registry. It needs `python3`.
+        gpu: As Modal names it, such as "H100" or "A10:2". Every job, session and machine gets its own.
+        cpus: The cap on each one's cores.
+        lifetime: The seconds after which Modal ends a session or machine.
     """
 
     name = "modal"
 
     def __init__(
-        self, *, image: str = "rlvr-base", gpu: str | None = None, cpus: float = 1.0, lifetime: float = 3600
+        self, *, image: str = "rlvr-base", gpu: str | None = None, cpus: Cpus = 1.0, lifetime: Lifetime = 3600
     ) -> None:
         if gpu is not None and not (isinstance(gpu, str) and gpu.strip()):
             raise InputError(f'gpu is {gpu!r}. Name one as Modal does, such as "H100", or leave it out.')
@@ -50,28 +53,28 @@ class ModalSandbox(CloudSandbox):
         image = self._modal.Image.from_dockerfile(folder / "Dockerfile", context_dir=folder)
         return image.entrypoint([]).build(self._app)
 
-    def _create(self, image: Any, shape: Shape) -> Any:
+    def _create(self, image: Any, caps: Caps) -> Any:
         return self._modal.Sandbox.create(
             "sleep",  # In place of the image's command, whose end would be the sandbox's.
-            str(shape.seconds + 60),
+            str(caps.seconds + 60),
             app=self._app,
             image=image,
             gpu=self.gpu,
-            cpu=(shape.cpus, shape.cpus),  # A bare number is a request, and no cap.
-            memory=(shape.memory_mb, shape.memory_mb),
-            timeout=shape.seconds,
-            block_network=not shape.network,
+            cpu=(caps.cpus, caps.cpus),  # A bare number is a request, and no cap.
+            memory=(caps.memory_mb, caps.memory_mb),
+            timeout=caps.seconds,
+            block_network=not caps.network,
         )
 
-    def _spawn(self, box: Any, argv: list[str], seconds: int) -> Process:
-        return _Process(box.exec(*argv, timeout=seconds, text=False))
+    def _spawn(self, instance: Any, argv: list[str], seconds: int) -> Process:
+        return _Process(instance.exec(*argv, timeout=seconds, text=False))
 
-    def _delete(self, box: Any) -> None:
-        box.terminate()
-        box.detach()
+    def _delete(self, instance: Any) -> None:
+        instance.terminate()
+        instance.detach()
 
-    def _capture(self, box: Any) -> Any:
-        return box.snapshot_filesystem(_SNAPSHOT_SECONDS)
+    def _capture(self, instance: Any) -> Any:
+        return instance.snapshot_filesystem(_SNAPSHOT_SECONDS)
 
     def _forget(self, image: Any) -> None:
         self._modal.Image.objects.delete(image.object_id)
@@ -87,7 +90,7 @@ class ModalSandbox(CloudSandbox):
             kinds.ConflictError,
         )
         if isinstance(error, ended):
-            return Gone(f"The Modal sandbox has ended ({what}).")
+            return SandboxEnded(f"The Modal sandbox has ended ({what}).")
         if isinstance(error, kinds.InvalidError | kinds.VersionError):
             return Unsupported(
                 f"Modal refused the request ({what}). Check gpu, cpus, the image and the limits."

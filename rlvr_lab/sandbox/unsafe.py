@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlvr_lab.sandbox import supervisor
 from rlvr_lab.sandbox.base import (
     BaseSandbox,
     Closing,
@@ -20,11 +21,11 @@ from rlvr_lab.sandbox.base import (
     PipedJob,
     as_argv,
     as_bytes,
-    checked_files,
     complete,
     for_command,
+    longest,
+    python_action,
 )
-from rlvr_lab.sandbox.jail import longest, usage
 from rlvr_lab.sandbox.protocol import Ending, Job, Limits, Result, Session
 
 _TICK = 0.1
@@ -35,11 +36,11 @@ class UnsafeSandbox(BaseSandbox):
 
     def start(self, code: str, *, files: Files = None, limits: Limits | None = None) -> Job:
         limits = limits or Limits()
-        contents = checked_files(files, limits)
+        _, source, contents = python_action(code, files, limits)
         session = _Session(limits)
         for name, data in contents.items():
             session.write(name, data)
-        session.write("../main.py", code)
+        session.write("../main.py", source)
         return _Process([sys.executable, "-Xutf8", "../main.py"], session.work, limits, session.close)
 
     def session(self, *, limits: Limits | None = None) -> Session:
@@ -79,7 +80,7 @@ class _Process(PipedJob):
     def __init__(
         self, argv: list[str], folder: Path, limits: Limits, after: Callable[[], None] = lambda: None
     ) -> None:
-        (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
+        pipes, (stdin, stdout, stderr) = supervisor.make_pipes()
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         try:
             self._process = subprocess.Popen(
@@ -92,21 +93,20 @@ class _Process(PipedJob):
                 start_new_session=True,
             )
         finally:
-            for descriptor in (stdin, stdout, stderr):
-                os.close(descriptor)
+            supervisor.close_all(stdin, stdout, stderr)
         self._after = after
         ended, running = os.pipe()
         threading.Thread(target=self._wait, args=(running,), daemon=True).start()
-        super().__init__(to_stdin, from_stdout, from_stderr, ended, limits)
+        super().__init__(pipes, ended, limits, limits.seconds)
         if sys.platform == "linux":
             threading.Thread(target=self._credit_queueing, args=(limits.seconds,), daemon=True).start()
 
     def _credit_queueing(self, seconds: float) -> None:
         time.sleep(_TICK)
-        clock = usage.Clock(os.open("/proc", os.O_RDONLY))
+        clock = supervisor.Clock(os.open("/proc", os.O_RDONLY))
         while self._process.returncode is None:
-            pids = usage.family(clock.proc, self._process.pid)
-            queued = clock.queued(pids, usage.cpu_seconds(clock.proc, pids))
+            pids = supervisor.family(clock.proc, self._process.pid)
+            queued = clock.queued(pids, supervisor.cpu_seconds(clock.proc, pids))
             self._deadline = self._started + min(seconds + queued, longest(seconds))
             time.sleep(_TICK)
         os.close(clock.proc)
@@ -119,7 +119,7 @@ class _Process(PipedJob):
         code = self._process.returncode
         return ("exited", code) if code >= 0 else ("killed", None)
 
-    def _release(self) -> None:
+    def _stop(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a zombie.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

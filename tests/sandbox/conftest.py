@@ -5,8 +5,7 @@ import pytest
 from rlvr_lab import NoSandbox, open_sandbox
 from rlvr_lab.sandbox.docker import DockerSandbox
 from rlvr_lab.sandbox.guards import plant_canaries
-from rlvr_lab.sandbox.microvm import MicroVMSandbox
-from rlvr_lab.sandbox.microvm.image import image_folder
+from rlvr_lab.sandbox.microvm import MicroVMSandbox, image_folder
 
 BACK_ENDS = {
     "local": lambda: open_sandbox("local"),

@@ -16,7 +16,6 @@ from typing import Any
 
 from rlvr_lab import InputError, Limits, SandboxError
 from rlvr_lab.sandbox import Image, Snapshot
-from rlvr_lab.sandbox.local_machines import _Command
 
 PUBLIC_BASE = "FROM python:3.11-slim-bookworm"
 ROOMY = {"seconds": 3600, "processes": 128, "disk_mb": 256, "output_bytes": 2**28}
@@ -118,14 +117,12 @@ class Process:
         self.chunks, self.stderr, self.ended = [], b"", threading.Event()
         self._input, self._changed = queue.SimpleQueue(), threading.Condition()
         env = {name.encode(): value.encode() for name, value in machine._env.items()}
-        order = marshal.dumps(([part.encode() for part in argv], machine.workdir.encode(), env))
-        limits = machine._limits
-        request = {**vars(limits), "cpu_seconds": limits.cpu, "verb": "exec", "size": len(order)}
-        command = _Command(machine._line, machine._line.begin(request), limits)
+        arguments = marshal.dumps(([part.encode() for part in argv], machine.workdir.encode(), env))
+        command = machine._begin("exec", len(arguments), machine._limits)
         stdin = os.dup(command._stdin)
-        command._shut(command._stdin)
+        command._close_input()
         os.set_blocking(stdin, True)
-        self.write(order)
+        self.write(arguments)
         threading.Thread(target=self._feed, args=(stdin,), daemon=True).start()
         threading.Thread(target=self._listen, args=(command,), daemon=True).start()
 
@@ -152,7 +149,7 @@ class Process:
                 with self._changed:
                     self.chunks.append(data)
                     self._changed.notify_all()
-            self.stderr = command.outcome().stderr
+            self.stderr = command.finish_raw().stderr
         self._input.put(None)
         with self._changed:
             self.ended.set()

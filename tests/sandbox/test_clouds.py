@@ -184,7 +184,7 @@ def test_a_sandbox_that_ends_is_the_codes_doing_until_its_lifetime_is_up(machine
         assert machine.exec("true").status == "killed"
     rentals.hooks.clear()
     assert machine.exec("kill -9 $PPID").status == "killed"
-    machine._box.expires = time.monotonic()
+    machine._instance.expires = time.monotonic()
     with pytest.raises(SandboxError, match="lifetime of 3600 s"):
         machine.exec("kill -9 $PPID")
 

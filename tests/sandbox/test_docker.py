@@ -128,7 +128,7 @@ def test_one_warm_container_serves_job_after_job_and_keeps_no_log(box, api):
     assert not containers(api, copy._owner)
 
 
-def test_a_job_has_no_capabilities_and_cannot_reach_its_warden(box):
+def test_a_job_has_no_capabilities_and_cannot_reach_its_supervisor(box):
     code = """
 import os
 status = dict(line.split(":", 1) for line in open("/proc/self/status"))
@@ -201,7 +201,7 @@ def test_a_container_that_hangs_is_a_timeout_and_is_replaced(api, monkeypatch):
     with DockerSandbox(runtime="runc") as sandbox:
         with sandbox.start(WAITS, limits=ROOMY) as job, monkeypatch.context() as patch:
             assert job.receive()
-            api.exec_start(api.exec_create(job._container.id, ["sh", "-c", "kill -STOP -1"]))
+            api.exec_start(api.exec_create(job._peer.id, ["sh", "-c", "kill -STOP -1"]))
             patch.setattr(engine, "WAIT_SECONDS", 0.1)
             job._deadline = 0
             assert job.finish().status == "timeout"
@@ -234,7 +234,7 @@ def test_a_session_takes_a_file_larger_than_its_memory_and_survives_a_hog(box):
 def test_a_container_that_is_killed_is_a_fault_and_is_replaced(box, api):
     with box.start(WAITS, limits=ROOMY) as job:
         assert job.receive()
-        api.kill(job._container.id)
+        api.kill(job._peer.id)
         with pytest.raises(SandboxError, match="container ended"):
             job.finish()
     assert box.run("print(1)", limits=ROOMY).stdout == "1\n"

@@ -15,7 +15,8 @@ import pytest
 
 from rlvr_lab import Limits, NoSandbox, SandboxError
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox.docker import DockerSandbox, disk, engine, images
+from rlvr_lab.sandbox.docker import DockerSandbox, engine, images
+from rlvr_lab.sandbox.docker.machine import DiskWatch
 from rlvr_lab.sandbox.protocol import Image, Unsupported
 
 ROOMY = Limits(seconds=120)
@@ -206,7 +207,7 @@ def test_a_machine_that_is_killed_from_outside_is_a_fault(box):
 def test_a_machine_that_ended_itself_long_ago_is_no_fault(box, monkeypatch, remembered):
     others = [{"Action": "start"}] * remembered
     with box.machine(limits=ROOMY) as machine:
-        machine._keeper.say(b"exit 7\n")  # Ends process 1, as running out of memory can.
+        machine._init.send(b"exit 7\n")  # Ends process 1, as running out of memory can.
         eventually(lambda: not box._api.containers(all=True, filters={"id": machine._id}))
         monkeypatch.setattr(box._api, "events", lambda filters=None, **_: [] if filters else others)
         monkeypatch.setattr(engine, "time", SimpleNamespace(sleep=lambda _: None))
@@ -303,7 +304,7 @@ def test_a_machine_that_writes_more_than_its_disk_is_ended(box):
 @full
 def test_what_the_engine_cannot_measure_still_may_not_use_up_its_disk(box, monkeypatch):
     free = [2**31]
-    monkeypatch.setattr(disk.DiskWatch, "_free", lambda _: free[0])
+    monkeypatch.setattr(DiskWatch, "_free", lambda _: free[0])
     with box.machine(limits=Limits(seconds=120, disk_mb=4)) as machine:
         assert machine.exec("true").exit_code == 0
         free[0] = 2**29

@@ -55,9 +55,9 @@ def all_sent(server):
         ("import os; os.write(1, b'\\xff'); os._exit(137)", ("exited", 137, "\ufffd")),
         ("import os; os.kill(os.getpid(), 15)", ("killed", None, "")),
         ("import os; os.kill(os.getppid(), 9)", ("killed", None, "")),
-        ("import os; os.remove('../said')", ("killed", None, "")),
-        ("import os; os.truncate('../said', 0)", ("killed", None, "")),
-        ("import os; os.remove('../said'); os.kill(os.getppid(), 9)", ("killed", None, "")),
+        ("import os; os.remove('../report')", ("killed", None, "")),
+        ("import os; os.truncate('../report', 0)", ("killed", None, "")),
+        ("import os; os.remove('../report'); os.kill(os.getppid(), 9)", ("killed", None, "")),
         ("bytes(2**30)", ("memory", None, "")),
         ("import os; print(os.listdir(), os.environ['PYTHONHASHSEED'])", ("exited", 0, "['a'] 0\n")),
     ],
@@ -105,8 +105,11 @@ def test_a_server_that_cannot_isolate_is_refused_unless_the_user_says_so(
 ):
     server.answer = lambda request: run_code(request | {"code": FORBID_NAMESPACES + request["code"]})
     monkeypatch.setenv("RLVR_FUSION_URL", server.url)
-    with pytest.raises(NoSandbox, match=r"unshare: Operation not permitted.*--sandbox fusion-unsafe"):
+    with pytest.raises(
+        NoSandbox, match=r'unshare: Operation not permitted.*sandbox="fusion-unsafe"'
+    ) as raised:
         open_sandbox("fusion")
+    assert "--sandbox fusion-unsafe" in raised.value.in_shell
     touch = f"open({str(tmp_path / 'canary')!r}, 'w')"
     with pytest.raises(SandboxError, match="cannot be isolated"):  # One that has changed since it was opened.
         isolated.run(touch, limits=ROOMY)
@@ -135,10 +138,10 @@ def test_limits_are_kept_by_the_runner(sandbox):
     assert "File too large" in result.stderr
 
 
-def timed_out(said):
+def timed_out(report):
     ran = {"status": "TimeLimitExceeded", "execution_time": 9.0, "return_code": None}
     ran |= {"stdout": "", "stderr": ""}
-    return reply("Failed", run_result=ran, files={"said": base64.b64encode(said).decode()})
+    return reply("Failed", run_result=ran, files={"report": base64.b64encode(report).decode()})
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,8 @@ import pytest
 
 from rlvr_lab import Limits, NoSandbox, SandboxError, doctor, open_sandbox
 from rlvr_lab.sandbox import Unsupported, guards
-from rlvr_lab.sandbox.docker import wire
-from rlvr_lab.sandbox.microvm import MicroVMSandbox, job, qemu
-from rlvr_lab.sandbox.microvm.image import image_folder
+from rlvr_lab.sandbox.docker import relay
+from rlvr_lab.sandbox.microvm import Guest, MicroVMSandbox, image_folder, qemu
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier
 
@@ -71,7 +70,7 @@ say()
 """
         (tmp_path / "guest.py").write_text(script)
         started.append(qemu.VM([sys.executable, "-S", str(tmp_path / "guest.py")], []))
-        return job.Guest(started[-1], is_machine=True)
+        return Guest(started[-1], is_machine=True)
 
     yield saying
     for vm in started:
@@ -81,16 +80,18 @@ say()
 @pytest.mark.parametrize(
     ("words", "ending"),
     [
-        (wire.frame(wire.ENDED, b'["exited", 3, NaN]'), ("exited", 3)),
-        (wire.frame(wire.ENDED, b'["exited", null]'), ("killed", None)),
-        (wire.frame(wire.ENDED, b'["exited", 0.5]'), ("killed", None)),
-        (wire.frame(wire.ENDED, b'["timeout", 0]'), ("killed", None)),
-        (wire.frame(wire.ENDED, b"[" * 10**4), ("killed", None)),
-        (wire.frame(99), ("killed", None)),
-        (wire.frame(wire.STDOUT, bytes(2**18)), ("killed", None)),
-        (wire.frame(wire.STDERR, b"x" * 11), ("output", None)),
+        (relay.encode(relay.ENDED, b'["exited", 3, NaN]'), ("exited", 3)),
+        (relay.encode(relay.ENDED, b'["exited", null]'), ("killed", None)),
+        (relay.encode(relay.ENDED, b'["exited", 0.5]'), ("killed", None)),
+        (relay.encode(relay.ENDED, b'["timeout", 0]'), ("killed", None)),
+        (relay.encode(relay.ENDED, b"[" * 10**4), ("killed", None)),
+        (relay.encode(99), ("killed", None)),
+        (b"00000000", ("killed", None)),
+        (b"no message", ("killed", None)),
+        (relay.encode(relay.STDOUT, bytes(2**18)), ("killed", None)),
+        (relay.encode(relay.STDERR, b"x" * 11), ("output", None)),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_the_host_believes_only_what_a_sound_guest_could_say(forger, words, ending):
     result = forger(words).start((), Limits(seconds=300, output_bytes=10)).finish()
@@ -101,8 +102,8 @@ def test_the_host_believes_only_what_a_sound_guest_could_say(forger, words, endi
 
 @pytest.mark.parametrize("then", ["time.sleep(600)", "while True: say()"], ids=["silent", "chatty"])
 def test_a_guest_that_never_ends_a_command_is_killed(forger, monkeypatch, then):
-    monkeypatch.setattr(job, "SLACK_SECONDS", 0.1)
-    guest = forger(wire.frame(wire.TAKEN), then=then)
+    monkeypatch.setattr("rlvr_lab.sandbox.microvm.SLACK_SECONDS", 0.1)
+    guest = forger(relay.encode(relay.TAKEN), then=then)
     assert guest.start((), Limits(seconds=0.1)).finish().status == "timeout"
     assert guest.vm.process.returncode == -signal.SIGKILL
     assert guest.start((), ROOMY).finish().status == "killed"
@@ -113,7 +114,7 @@ def test_an_interrupt_kills_the_vm(forger, monkeypatch):
         raise KeyboardInterrupt
 
     guest = forger(b"")
-    monkeypatch.setattr(guest.vm, "hear", interrupt)
+    monkeypatch.setattr(guest.vm, "receive", interrupt)
     with pytest.raises(KeyboardInterrupt):
         guest.start((), ROOMY).finish()
     assert guest.vm.process.returncode == -signal.SIGKILL
@@ -121,7 +122,7 @@ def test_an_interrupt_kills_the_vm(forger, monkeypatch):
 
 def test_a_vm_dies_with_an_owner_that_is_killed():
     """The stand-in for QEMU listens to nothing, as a guest that has been taken over would not."""
-    from rlvr_lab.sandbox.jail.walls import pidfd_open
+    from rlvr_lab.sandbox.jail.isolation import pidfd_open
 
     owner = """
 import sys

@@ -9,7 +9,7 @@ from rlvr_lab.kernels.workers import has_gpu
 from rlvr_lab.sandbox import Image
 from rlvr_lab.sandbox.docker import DockerSandbox
 from rlvr_lab.sandbox.local import LocalSandbox
-from rlvr_lab.sandbox.remote.images import dockerfile
+from rlvr_lab.sandbox.remote.cloud import dockerfile
 
 # What CUDA's driver does: reserve far more than it uses, share memory, look for the card, and name a thread.
 AS_CUDA_DOES = """

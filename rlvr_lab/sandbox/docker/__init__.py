@@ -1,14 +1,172 @@
 """The docker sandbox: warm containers that each run one job at a time, and are wiped in between.
 
-On the host, `engine` finds Docker and the image, `container` talks to one container, and `sandbox` keeps the pool.
-`keeper`, `warden`, `confine` and `wire` are sent into the container as source, with two files of `jail`, so they
-use only the standard library and each other.
+- `engine`: finding Docker, attaching to containers, and removing them.
+- `container`: the host's end of a container for jobs.
+- `relay`: the messages between the two ends.
+- `init`: the container's end. It is sent in as source.
 
-A machine is a container of its own, in any image. `images` finds or builds that, `fleet` starts and removes the
-container, and `machine` drives it: `shell` is what runs inside, `command` follows one command, and `archives` moves
-files. Both kinds of container are heard over a `line`.
+A machine is a container of its own, in any image:
+
+- `images`: finding or building that image.
+- `machine`: starting, driving and removing the container.
+- `shell`: how a command runs in there, with no program but `sh`.
+- `archives`: its files, in and out.
 """
 
-from rlvr_lab.sandbox.docker.sandbox import DockerSandbox
+import functools
+import os
+import platform
+import threading
+import uuid
+from collections.abc import Sequence
+from typing import Any
 
-__all__ = ["DockerSandbox"]
+from rlvr_lab.sandbox.base import BaseSandbox, Files, checked_preload, python_action
+from rlvr_lab.sandbox.docker import engine, images
+from rlvr_lab.sandbox.docker.container import Container, RelayedJob, RelayedSession, shape
+from rlvr_lab.sandbox.docker.machine import DockerMachine, Launcher
+from rlvr_lab.sandbox.protocol import Image, Job, Limits, Machine, NoSandbox, SandboxError, Session
+
+_MOST_IDLE = max(32, 4 * (os.cpu_count() or 1))
+
+
+class DockerSandbox(BaseSandbox):
+    """Runs code in Docker containers. Raises `NoSandbox`, which says what to do, where it cannot work.
+
+    Args:
+        image: For jobs and sessions. It needs `python3` (3.10 or later) and `/bin/sh`. The default is
+            `RLVR_DOCKER_IMAGE`, or else `rlvr-base`, which is built on first use.
+        runtime: `"runsc"` puts gVisor between the code and the kernel. The default is `RLVR_DOCKER_RUNTIME`, or
+            else the engine's own.
+        preload: Modules that each container imports once, for all its jobs.
+        gpu: Give jobs and sessions the NVIDIA devices.
+    """
+
+    name = "docker"
+    _idle: list[Container]
+
+    def __init__(
+        self,
+        *,
+        image: str | None = None,
+        runtime: str | None = None,
+        preload: Sequence[str] = (),
+        gpu: bool = False,
+    ) -> None:
+        self.preload, self.gpu = checked_preload(preload), bool(gpu)
+        self._api, info = engine.connect()
+        self.image = image or os.environ.get("RLVR_DOCKER_IMAGE", "").strip() or engine.BASE_IMAGE
+        self.runtime = runtime or os.environ.get("RLVR_DOCKER_RUNTIME", "").strip() or info["DefaultRuntime"]
+        self._security = ["no-new-privileges"]
+        if "name=seccomp,profile=unconfined" in info["SecurityOptions"]:  # As some Docker Desktops are set.
+            self._security.append("seccomp=builtin")
+        self._root = info.get("DockerRootDir") if info.get("Name") == platform.node() else None
+        self._own()
+        try:
+            if self.runtime not in info["Runtimes"]:
+                raise NoSandbox(
+                    f"Docker has no runtime called {self.runtime!r} (found: {', '.join(info['Runtimes'])}). "
+                    "For gVisor, install runsc, run `sudo runsc install` and restart Docker."
+                )
+            self._image_id = engine.image_id(self._api, self.image)
+            engine.remove_stale(self._api, info)
+            if (trial := self.run("", limits=Limits(seconds=60))).exit_code != 0:
+                raise SandboxError(f"An empty job {trial.status}: {trial.stderr}")
+        except BaseException as error:
+            self.close()
+            if isinstance(error, (SandboxError, *engine.FAULTS)):
+                raise NoSandbox(
+                    f"Docker cannot run the image {self.image!r} under {self.runtime} ({engine.cause(error)}). "
+                    "Name an image that has python3, and a runtime that works."
+                    + " A GPU needs NVIDIA's Container Toolkit."
+                    * self.gpu
+                ) from None
+            raise
+
+    def start(self, code: str, *, files: Files = None, limits: Limits | None = None) -> Job:
+        limits = limits or Limits()
+        action, container = python_action(code, files, limits), self._take(limits)
+        return RelayedJob(container, action, limits, functools.partial(self._put_back, container))
+
+    def session(self, *, limits: Limits | None = None) -> Session:
+        limits = limits or Limits()
+        return RelayedSession(self._take(limits), limits)
+
+    def machine(
+        self, image: Image | None = None, *, limits: Limits | None = None, network: bool = False
+    ) -> Machine:
+        self._leave_parent()
+        with engine.answering():
+            found = images.prepare(self._api, image or Image(), network)
+        return DockerMachine(self._launcher, found, limits or Limits(), network)
+
+    def check_image(self, image: Image) -> None:
+        self._leave_parent()
+        with engine.answering():
+            images.check(self._api, image)
+
+    def describe(self) -> dict[str, Any]:
+        facts = {"name": self.name, "image": self.image, "image_id": self._image_id, "runtime": self.runtime}
+        return facts | ({"gpu": True} if self.gpu else {})
+
+    def close(self) -> None:
+        """Remove every container and snapshot, with whatever still runs in it. A later job starts a new one."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for container in idle:
+            container.close()
+        engine.remove_all(self._api, self._owner)
+        self._launcher.close()
+        self._api.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {name: getattr(self, name) for name in ("image", "runtime", "preload", "gpu")}
+        return functools.partial(type(self), **options), ()
+
+    def _own(self) -> None:
+        self._pid, self._owner, self._lock = os.getpid(), uuid.uuid4().hex, threading.Lock()
+        self._idle = []
+        self._launcher = Launcher(self._api, self.runtime, self._security, self._owner, self._root)
+
+    def _leave_parent(self) -> None:
+        """In a fork, the containers and connections are the parent's."""
+        if self._pid != os.getpid():
+            self._api.close()
+            self._own()
+
+    def _take(self, limits: Limits) -> Container:
+        """The container of this shape that has been idle longest, or else a new one."""
+        self._leave_parent()
+        while True:
+            with self._lock:
+                container = next((idle for idle in self._idle if idle.shape == shape(limits)), None)
+                if container is None:
+                    break
+                self._idle.remove(container)
+            if container.wait_ready():
+                return container
+        try:
+            container = Container(
+                self._api,
+                self._image_id,
+                self.runtime,
+                self._security,
+                self._owner,
+                limits,
+                self.preload,
+                self.gpu,
+            )
+        except engine.FAULTS as error:
+            raise SandboxError(f"Docker could not start a container ({engine.cause(error)}).") from None
+        if not container.wait_ready():
+            raise container.fault()
+        return container
+
+    def _put_back(self, container: Container) -> None:
+        with self._lock:
+            if not container.closed:
+                self._idle.append(container)
+            if len(self._idle) > _MOST_IDLE:
+                self._idle.pop(0).close()

@@ -1,34 +1,30 @@
-"""One container, seen from the host: how it is locked down, the line to it, and a job at the far end of that line."""
+"""The host's end of a container that runs jobs: how it is locked down, and its jobs and sessions.
 
-import functools
+A microVM speaks the same messages, so `RelayedJob` and `RelayedSession` serve it too.
+"""
+
+import errno
 import json
 import marshal
+import os
 import random
 import time
-from collections import deque
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import docker
 
-from rlvr_lab.sandbox.base import Closing
-from rlvr_lab.sandbox.docker import engine, wire
-from rlvr_lab.sandbox.jail import GPU, PATIENCE, PRELOAD
-from rlvr_lab.sandbox.protocol import Ending, Job, Limits, Result, SandboxError
+from rlvr_lab.process import BadMessage, Bootstrap
+from rlvr_lab.sandbox.base import PATIENCE, Action, BaseJob, JobSession, as_bytes, as_request
+from rlvr_lab.sandbox.docker import engine, relay
+from rlvr_lab.sandbox.protocol import Ending, Job, Limits, SandboxError
+from rlvr_lab.sandbox.supervisor import BACKLOG, CHUNK
 
 # As on `local`: a set's order is the same in every job, and threads take little of its address space.
-_ENVIRONMENT = ["PYTHONHASHSEED=0", "MALLOC_ARENA_MAX=1", "OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"]
+ENVIRONMENT = ["PYTHONHASHSEED=0", "MALLOC_ARENA_MAX=1", "OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"]
 _PRELOADED_MB = 1024
-_SENT = "jail/__init__ jail/program jail/usage docker/wire docker/confine docker/warden docker/keeper"
-_BOOT = """
-import sys
-sys.modules["rlvr_lab.sandbox.docker"] = type(sys)("rlvr_lab.sandbox.docker")
-for name, source in zip(sys.argv[2::2], sys.argv[3::2]):
-    module = sys.modules[name] = type(sys)(name)
-    exec(compile(source, name, "exec"), vars(module))
-module.main(int(sys.argv[1]))
-"""
+_LARGE_FILE = 2**22
+_INIT = Bootstrap("rlvr_lab.sandbox.docker.init:main")  # So any image will do, and no host path is needed.
 
 
 def shape(limits: Limits) -> tuple[int, int, int]:
@@ -36,18 +32,25 @@ def shape(limits: Limits) -> tuple[int, int, int]:
     return limits.memory_mb, limits.disk_mb, limits.processes
 
 
-@functools.cache
-def _sources() -> list[str]:
-    """The name and source of each module that runs inside. So any image will do, and no host path is needed."""
-    parts = []
-    for file in _SENT.split():
-        name = "rlvr_lab.sandbox." + file.removesuffix("/__init__").replace("/", ".")
-        parts += [name, (Path(__file__).parents[1] / f"{file}.py").read_text("utf-8")]
-    return parts
+class Peer(Protocol):
+    """A container or a microVM."""
+
+    def start(self, action: Action, limits: Limits) -> "RelayedJob":
+        """Once it is ready. If it has ended instead, the job finds out why."""
+
+    def send(self, data: bytes) -> None: ...
+
+    def receive(self, deadline: float) -> tuple[int, bytes] | None:
+        """The next message, or None if it has ended or is silent past the deadline."""
+
+    def explain_end(self) -> Ending:
+        """After that None: the job's status. Raises `SandboxError` if it was not the job's doing."""
+
+    def close(self) -> None: ...
 
 
 class Container:
-    """It lives for as long as this line to it is open, so it ends by itself when the host process does."""
+    """It lives for as long as the connection to it is open, so it ends by itself when the host process does."""
 
     def __init__(
         self,
@@ -57,14 +60,14 @@ class Container:
         security: list[str],
         owner: str,
         limits: Limits,
-        settings: dict[str, str],
+        preload: Sequence[str],
+        gpu: bool,
     ) -> None:
         self.shape = shape(limits)
         self._ending: Ending | None = None
         self._api, self._ready = api, False
-        self._frames: deque[tuple[int, bytes]] = deque()
-        # Files are held in memory too, as are the keeper and warden, and under gVisor a whole kernel.
-        spare = (24 if runtime == "runc" else 64) + _PRELOADED_MB * (PRELOAD in settings)
+        # Files are held in memory too, as are our own two processes, and under gVisor a whole kernel.
+        spare = (24 if runtime == "runc" else 64) + _PRELOADED_MB * bool(preload)
         memory = f"{limits.memory_mb + limits.disk_mb + spare}m"
         host = api.create_host_config(
             runtime=runtime,
@@ -74,27 +77,26 @@ class Container:
             tmpfs={"/tmp": f"exec,mode=1777,size={limits.disk_mb}m"},
             shm_size="1m",  # Enough for multiprocessing's locks.
             cap_drop=["ALL"],
-            cap_add=["SETUID", "SETGID", "KILL"],  # For the warden. A job loses them when its user changes.
+            cap_add=["SETUID", "SETGID", "KILL"],  # For the supervisor. A job's user has none.
             security_opt=security,
             mem_limit=memory,
             memswap_limit=memory,
             nano_cpus=10**9,
             pids_limit=1024 + 4 * limits.processes,  # gVisor's own threads count here. The job has an rlimit.
-            device_requests=[docker.types.DeviceRequest(count=-1, capabilities=[["gpu"]])]
-            if GPU in settings
-            else None,
+            device_requests=[docker.types.DeviceRequest(count=-1, capabilities=[["gpu"]])] if gpu else None,
             init=False,
             auto_remove=True,
             log_config={"type": "none"},
         )
         # The kernel counts a user's processes over all containers, so each gets a user of its own.
         user = random.SystemRandom().randrange(20000, 60000)
+        program = _INIT.program(user=user, preload=" ".join(preload), gpu=gpu)
         self.id: str = api.create_container(
             image,
-            entrypoint=["python3", "-Xutf8", "-Bc", _BOOT, str(user), *_sources()],
+            entrypoint=["python3", "-Xutf8", "-Bc", program],
             user="0:0",
             working_dir="/",
-            environment=[*_ENVIRONMENT, *map("=".join, settings.items())],
+            environment=ENVIRONMENT,
             hostname="sandbox",
             stdin_open=True,
             healthcheck={"test": ["NONE"]},
@@ -102,33 +104,43 @@ class Container:
             use_config_proxy=False,  # Or the SDK copies the host's proxy addresses, passwords and all.
             host_config=host,
         )["Id"]
-        self._line = engine.start_attached(api, self.id)
+        self._streams = engine.start_attached(api, self.id)
 
     @property
     def closed(self) -> bool:
-        return self._line.closed
+        return self._streams.closed
 
     def wait_ready(self) -> bool:
         """Wait for it to start, or to wipe up after the last job. False if it has ended instead."""
         deadline = time.monotonic() + engine.WAIT_SECONDS
-        while not self._ready and (heard := self.hear(deadline)):
-            self._ready = heard[0] == wire.READY
-        if not self._ready or self._line.listen(0):  # A ready container says nothing, unless it is going.
+        while not self._ready and (message := self.receive(deadline)):
+            self._ready = message[0] == relay.READY
+        if not self._ready or self._streams.receive(
+            0
+        ):  # A ready container sends nothing, unless it is going.
             self.close()
         return not self.closed
 
-    def say(self, data: bytes) -> None:
-        self._ready = False
-        self._line.say(data)
+    def start(self, action: Action, limits: Limits) -> "RelayedJob":
+        self.wait_ready()
+        return RelayedJob(self, action, limits)
 
-    def hear(self, deadline: float) -> tuple[int, bytes] | None:
-        """The next frame, or None if the container has ended or is silent past the deadline."""
-        while not self._frames and self._line.listen(deadline):
-            self._frames.extend(wire.frames(self._line.heard[wire.STDOUT]))
-        return self._frames.popleft() if self._frames else None
+    def send(self, data: bytes) -> None:
+        self._ready = False
+        self._streams.send(data)
+
+    def receive(self, deadline: float) -> tuple[int, bytes] | None:
+        try:
+            while not (message := next(relay.decode(self._streams.stdout), None)):
+                if not self._streams.receive(deadline):
+                    break
+        except BadMessage:  # Such as a banner, printed by the image's Python as it starts.
+            self.close()
+            return None
+        return message
 
     def fault(self) -> SandboxError:
-        last = self._line.heard[wire.STDERR].decode(errors="replace").strip().splitlines()[-1:]
+        last = self._streams.stderr.decode(errors="replace").strip().splitlines()[-1:]
         return SandboxError(
             f"A Docker container ended, or stopped answering{''.join(f' ({x})' for x in last)}."
         )
@@ -142,81 +154,85 @@ class Container:
         return self._ending
 
     def close(self) -> None:
-        self._line.close()
+        self._streams.close()
 
 
-class ContainerJob(Closing, Job):
-    """Carries out an order of `jail.program`. With a `release`, it is wiped up after, and then handed back."""
+class RelayedJob(BaseJob):
+    """With a `release`, its files are wiped afterwards, and then that is called. Otherwise they are kept."""
 
     def __init__(
-        self,
-        container: Container,
-        order: tuple[Any, ...],
-        limits: Limits,
-        release: Callable[[Container], None] | None = None,
+        self, peer: Peer, action: Action, limits: Limits, release: Callable[[], None] | None = None
     ) -> None:
-        self._container, self._release = container, release
-        self._unread = {wire.STDOUT: bytearray(), wire.STDERR: bytearray()}
-        self._window, self._input_open = wire.WINDOW, True
-        self._ending: tuple[Ending, int | None, float] | None = None
-        self._started = time.monotonic()
+        super().__init__(limits)
+        self._peer, self._after = peer, release
+        self._window, self._input_open = BACKLOG, True
         self._deadline = self._started + PATIENCE * limits.seconds
-        payload = marshal.dumps(order, 4)  # For plain data, every Python 3 that we meet reads this version.
-        request = {**vars(limits), "cpu_seconds": limits.cpu, "size": len(payload), "keep_disk": not release}
+        payload = marshal.dumps(action, 4)  # For plain data, every Python 3 that we meet reads this version.
+        request = as_request(limits, size=len(payload), keep_disk=not release)
         try:
-            container.say(wire.frame(wire.START, json.dumps(request).encode()))
+            peer.send(relay.encode(relay.START, json.dumps(request).encode()))
             self.send(payload)
         except BaseException:
             self.close()
             raise
 
     def send(self, data: bytes) -> None:
-        for start in range(0, len(data), wire.CHUNK):
-            chunk = data[start : start + wire.CHUNK]
+        for start in range(0, len(data), CHUNK):
+            chunk = data[start : start + CHUNK]
             while self._window < len(chunk) and not self._ending:
                 self._pump()
             if self._ending or not self._input_open:
                 return
             self._window -= len(chunk)
-            self._container.say(wire.frame(wire.STDIN, chunk))
+            self._peer.send(relay.encode(relay.STDIN, chunk))
 
-    def receive(self) -> bytes:
-        while not self._unread[wire.STDOUT] and not self._ending:
-            self._pump()
-        data, self._unread[wire.STDOUT] = bytes(self._unread[wire.STDOUT]), bytearray()
-        return data
-
-    def finish(self) -> Result:
-        if self._input_open and not self._ending:
+    def _close_input(self) -> None:
+        if self._input_open:
             self._input_open = False
-            self._container.say(wire.frame(wire.CLOSE_STDIN))
-        while not self._ending:
-            self._pump()
-        status, exit_code, seconds = self._ending
-        stdout, stderr = self.receive(), self._unread[wire.STDERR]
-        return Result(
-            status, exit_code, stdout.decode(errors="replace"), stderr.decode(errors="replace"), seconds
-        )
-
-    def close(self) -> None:
-        self._end("killed")
+            self._peer.send(relay.encode(relay.CLOSE_STDIN))
 
     def _pump(self) -> None:
-        # The warden keeps the job's time. This deadline is only for a container that has hung.
-        heard = self._container.hear(max(self._deadline, time.monotonic()) + engine.WAIT_SECONDS)
-        if heard is None:
-            return self._end(self._container.explain_end())
-        kind, body = heard
-        if kind == wire.TAKEN:
-            self._window += wire.CHUNK
-        elif kind == wire.ENDED:
+        # The supervisor keeps the job's time. This deadline is only for a container that has hung.
+        message = self._peer.receive(max(self._deadline, time.monotonic()) + engine.WAIT_SECONDS)
+        if message is None:
+            return self._end(self._peer.explain_end())
+        kind, body = message
+        if kind == relay.TAKEN:
+            self._window += CHUNK
+        elif kind == relay.ENDED:
             self._end(*json.loads(body))
         else:
-            self._unread[kind] += body
+            self._add(kind, body)
 
-    def _end(self, status: Ending, exit_code: int | None = None, seconds: float | None = None) -> None:
-        if not self._ending:
-            self._ending = status, exit_code, seconds or time.monotonic() - self._started
-            self._container.say(wire.frame(wire.DONE))
-            if self._release:
-                self._release(self._container)
+    def _release(self) -> None:
+        self._peer.send(relay.encode(relay.DONE))
+        if self._after:
+            self._after()
+
+
+class RelayedSession(JobSession):
+    """Has a container or a microVM to itself, which is never used again."""
+
+    def __init__(self, peer: Peer, limits: Limits) -> None:
+        super().__init__(limits)
+        self._peer = peer
+
+    def write(self, path: str, data: bytes | str) -> None:
+        """An action is held in memory whole, where a large file may not fit. That is streamed instead."""
+        contents = as_bytes(data)
+        if not _LARGE_FILE < len(contents) <= self._limits.disk_mb * 2**20:
+            return super().write(path, contents)
+        super().write(path, b"")
+        action = ("exec", [b"sh", b"-c", b'cat > "$0"', as_bytes(str(path))])
+        with self._lock, self._job(action, self._limits) as job:
+            job.send(contents)
+            result = job.finish()
+        if result.exit_code != 0:
+            number = errno.ENOSPC if result.status == "exited" else errno.ETIMEDOUT
+            raise OSError(number, os.strerror(number), path)
+
+    def _start(self, action: Action, limits: Limits) -> Job:
+        return self._peer.start(action, limits)
+
+    def _discard(self) -> None:
+        self._peer.close()

@@ -1,12 +1,14 @@
-"""Finding a Docker engine and the image, and clearing containers away."""
+"""The Docker engine: finding it and the base image, attaching to containers, and clearing them away."""
 
 import contextlib
+import select
 import shlex
+import socket
+import struct
 import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import docker
@@ -14,9 +16,9 @@ from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 from requests import RequestException
 
-from rlvr_lab.installation import shipped
-from rlvr_lab.sandbox.docker.line import Line
+from rlvr_lab.sandbox.dockerfile import own_recipe, recipes_folder
 from rlvr_lab.sandbox.protocol import Ending, NoSandbox, SandboxError
+from rlvr_lab.sandbox.supervisor import BACKLOG, CHUNK
 
 BASE_IMAGE = "rlvr-base"
 LABEL = "rlvr-lab.sandbox"
@@ -27,15 +29,7 @@ WAIT_SECONDS = 60
 STALE_SECONDS = 300
 EVENTS_KEPT = 256
 """How many events the engine remembers, over all containers."""
-
-
-def recipes_folder() -> Path:
-    return shipped("sandboxes")
-
-
-def own_recipe(image: str) -> Path | None:
-    """The Dockerfile of an image of ours."""
-    return next((file for file in recipes_folder().glob("*/Dockerfile") if file.parent.name == image), None)
+_HEADER = struct.Struct(">BxxxI")  # Docker's own, before each piece of output: its stream and its size.
 
 
 def cause(error: BaseException) -> str:
@@ -53,10 +47,10 @@ def connect() -> tuple[docker.APIClient, dict[str, Any]]:
         api.timeout = WAIT_SECONDS
         info = api.info()
     except (*FAULTS, ValueError) as error:
-        mend = "Install and start Docker (Docker Desktop on a Mac), or point DOCKER_HOST at an engine."
+        fix = "Install and start Docker (Docker Desktop on a Mac), or point DOCKER_HOST at an engine."
         if cause(error) == "Permission denied":
-            mend = "Join the docker group, or use rootless Docker."
-        raise NoSandbox(f"No Docker engine answers ({cause(error)}). {mend}") from None
+            fix = "Join the docker group, or use rootless Docker."
+        raise NoSandbox(f"No Docker engine answers ({cause(error)}). {fix}") from None
     if not all(info.get(cap) for cap in ("MemoryLimit", "PidsLimit", "CpuCfsQuota")):
         api.close()
         raise NoSandbox(
@@ -111,15 +105,91 @@ def _build(api: docker.APIClient) -> None:
         )
 
 
-def start_attached(api: docker.APIClient, container: str) -> Line:
+class Streams:
+    """The standard streams of a process in a container. Takes the socket that the SDK has attached to them."""
+
+    def __init__(self, attached: Any) -> None:
+        self.closed = False
+        self.stdout, self.stderr = bytearray(), bytearray()
+        self._attached, self._socket = attached, getattr(attached, "_sock", attached)
+        self._raw = bytearray()
+
+    def send(self, data: bytes) -> None:
+        if not self.closed:
+            with self._in_step():
+                self._socket.sendall(data)
+
+    def receive(self, deadline: float) -> bool:
+        """Add to `stdout` and `stderr`, or find that they have closed. False if the deadline comes first."""
+        if not self._wait(select.POLLIN, deadline):
+            return False
+        self._read()
+        return True
+
+    def offer(self, data: memoryview, deadline: float) -> memoryview:
+        """Receive, or send the start of `data`, whichever can be done first. Gives back the rest."""
+        events = self._wait(select.POLLIN | select.POLLOUT, deadline)
+        if events & ~select.POLLOUT:
+            self._read()
+        elif events:
+            try:
+                return data[self._socket.send(data[:CHUNK]) :]
+            except OSError:  # It has stopped reading, but its output may still be on its way.
+                return data[:0]
+        return data
+
+    def close_input(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.closed = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # Unlike closing, this reaches forks' copies too.
+        self._attached.close()
+        self._socket.close()
+
+    def _wait(self, events: int, deadline: float) -> int:
+        if self.closed:
+            return 0
+        poll = select.poll()
+        poll.register(self._socket, events)
+        return sum(ready for _, ready in poll.poll(max(deadline - time.monotonic(), 0) * 1000))
+
+    def _read(self) -> None:
+        with self._in_step():
+            data = self._socket.recv(BACKLOG)
+            if not data:
+                self.close()
+            self._raw += data
+            while len(self._raw) >= _HEADER.size:
+                stream, size = _HEADER.unpack_from(self._raw)
+                if len(self._raw) < (end := _HEADER.size + size):
+                    break
+                (self.stdout if stream == 1 else self.stderr).extend(self._raw[_HEADER.size : end])
+                del self._raw[:end]
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """Half a frame, after an error or an interrupt, puts the connection out of step for good."""
+        try:
+            yield
+        except OSError:
+            self.close()
+        except BaseException:
+            self.close()
+            raise
+
+
+def start_attached(api: docker.APIClient, container: str) -> Streams:
     """Start a container that has been made, or else remove it."""
     with contextlib.ExitStack() as undo:
         undo.callback(remove_containers, api, [container])
-        line = Line(api.attach_socket(container, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}))
-        undo.callback(line.close)
+        streams = Streams(api.attach_socket(container, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}))
+        undo.callback(streams.close)
         api.start(container)
         undo.pop_all()
-    return line
+    return streams
 
 
 def engine_time(info: dict[str, Any]) -> float:

@@ -47,7 +47,7 @@ def prepare(api: docker.APIClient, image: Image, network: bool) -> dict[str, Any
     try:
         tag = f"{BUILT}:{_digest(context, [network, *(source['Id'] for source in sources)])}"
     except OSError as error:
-        raise InputError(f"{error.filename} cannot be read ({error.strerror}). Mend or remove it.") from None
+        raise InputError(f"{error.filename} cannot be read ({error.strerror}). Fix or remove it.") from None
     with _building[tag]:
         if not (found := _inspect(api, tag)):
             _build(context, tag, image.build_seconds, network)
@@ -150,8 +150,8 @@ def _build(context: Path, tag: str, seconds: float, network: bool) -> None:
         timer.start()
         for step in steps:
             problem = problem or step.get("error", "")
-            if not re.match(r"Step \d| ---> |Removing intermediate", said := step.get("stream", "")):
-                printed = (printed + said)[-300:]
+            if not re.match(r"Step \d| ---> |Removing intermediate", text := step.get("stream", "")):
+                printed = (printed + text)[-300:]
     except (*engine.FAULTS, HTTPError, StoreError) as error:
         problem = engine.cause(error)
     finally:
@@ -162,6 +162,6 @@ def _build(context: Path, tag: str, seconds: float, network: bool) -> None:
     if problem and late.is_set():
         raise BrokenImage(f"{context}/Dockerfile was not built within {seconds:g} s. Allow it longer.")
     if problem:
-        said = " ".join(re.sub(r"\x1b\[\d*m", "", f"{problem}. {printed}").split())
+        why = " ".join(re.sub(r"\x1b\[\d*m", "", f"{problem}. {printed}").split())
         hint = "" if network else " The build had no network."
-        raise BrokenImage(f"{context}/Dockerfile could not be built ({said}).{hint}")
+        raise BrokenImage(f"{context}/Dockerfile could not be built ({why}).{hint}")

@@ -2,48 +2,58 @@
 
 import contextlib
 import errno
+import functools
 import math
 import os
+import shutil
+import subprocess
 import tarfile
+import threading
 import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import docker
 from docker.errors import APIError
 
-from rlvr_lab.sandbox.base import Closing
-from rlvr_lab.sandbox.docker import archives, engine, shell, wire
-from rlvr_lab.sandbox.docker.command import Followed, follow
-from rlvr_lab.sandbox.docker.disk import DiskWatch
-from rlvr_lab.sandbox.docker.fleet import Fleet
-from rlvr_lab.sandbox.docker.line import Line
-from rlvr_lab.sandbox.machines import BaseMachine, Outcome
-from rlvr_lab.sandbox.protocol import BrokenImage, Limits, Machine, SandboxError, Snapshot, Unsupported
+from rlvr_lab.process import Channel, Worker, spawn
+from rlvr_lab.sandbox.base import RawResult
+from rlvr_lab.sandbox.docker import archives, engine, shell
+from rlvr_lab.sandbox.machines import BaseMachine, BaseSnapshot
+from rlvr_lab.sandbox.protocol import BrokenImage, Limits, SandboxError, Snapshot, Unsupported
 
+# Enough for root to own any file, change user and signal its processes, as a package manager or a service does.
+_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"]
+_OWN_PROCESSES = 12
+"""Four shells, and the runtime's threads as it starts a command."""
 _LONGEST_ARGUMENT = 2**17 - 1  # Linux's.
 _KILL_WAITS = (1, 1, 2, 4, 8, 16)
 """The seconds to wait for each try at killing a command."""
+_PAUSE_SECONDS = 0.25
+_RESERVE = 2**30
+"""The bytes of Docker's disk that no machine may go on to use."""
 
 
 class DockerMachine(BaseMachine):
     """`image` is what the engine says of it."""
 
-    def __init__(self, fleet: Fleet, image: dict[str, Any], limits: Limits, network: bool) -> None:
+    def __init__(self, launcher: "Launcher", image: dict[str, Any], limits: Limits, network: bool) -> None:
         config = image.get("Config") or {}
         super().__init__(limits, workdir=config.get("WorkingDir") or "/", env={})  # Docker sets the image's.
-        self._fleet, self._api, self._image, self._network = fleet, fleet.api, image, network
+        self._launcher, self._api, self._image, self._network = launcher, launcher.api, image, network
         self._parked: list[int] = []
-        self._wrecked = False
+        self._is_lost = False
         try:
-            self._id, self._keeper = fleet.launch(image["Id"], limits, network)
+            self._id, self._init = launcher.launch(image["Id"], limits, network)
         except engine.FAULTS as error:
             raise SandboxError(f"Docker could not start a machine ({engine.cause(error)}).") from None
-        self._disk = DiskWatch(self._api, self._id, limits.disk_mb * 2**20, fleet.root)
+        self._disk = DiskWatch(self._api, self._id, limits.disk_mb * 2**20, launcher.root)
         try:
-            if not self._hears("ready", engine.WAIT_SECONDS):
-                said = " ".join(self._keeper.heard[wire.STDERR].decode(errors="replace").split())
-                raise BrokenImage(f"The machine's /bin/sh did not start ({said or 'it said nothing'}).")
+            if not self._prints("ready", engine.WAIT_SECONDS):
+                why = " ".join(self._init.stderr.decode(errors="replace").split())
+                raise BrokenImage(f"The machine's /bin/sh did not start ({why or 'it printed nothing'}).")
         except BaseException:
             self.close()
             raise
@@ -53,7 +63,7 @@ class DockerMachine(BaseMachine):
             raise Unsupported(f"Docker leaves the volume {min(volumes)} out of a snapshot. Drop that VOLUME.")
         with self._lock, engine.answering():
             self._check_open()
-            if not self._fleet.shares_kernel:
+            if not self._launcher.shares_kernel:
                 self._check_engine_sees_files()
             try:
                 image = self._api.commit(self._id)["Id"]
@@ -61,53 +71,56 @@ class DockerMachine(BaseMachine):
                 raise OSError(
                     errno.EIO, f"The machine's files cannot be kept ({engine.cause(error)})"
                 ) from None
-        return _Snapshot(self._fleet, self._image | {"Id": image}, self._limits, self._network)
+        start = functools.partial(
+            DockerMachine, self._launcher, self._image | {"Id": image}, self._limits, self._network
+        )
+        return BaseSnapshot(start, functools.partial(self._launcher.discard, image=image))
 
-    def _run(self, argv: list[str], stdin: bytes, cwd: str, env: dict[str, str], limits: Limits) -> Outcome:
+    def _run(self, argv: list[str], stdin: bytes, cwd: str, env: dict[str, str], limits: Limits) -> RawResult:
         variables = [f"{name}={value}" for name, value in env.items()]
         if any(len(os.fsencode(part)) > _LONGEST_ARGUMENT for part in (*argv, *variables)):
-            return Outcome("exited", 126, b"", b"Argument list too long\n", 0.0)
+            return RawResult("exited", 126, b"", b"Argument list too long\n", 0.0)
         cpu = "" if limits.cpu_seconds is None else str(math.ceil(limits.cpu_seconds))
         command = ["/bin/sh", "-c", shell.WRAPPER, "sh", cwd, cpu, *argv]
-        ran = Followed()
-        if not self._wrecked:
+        ran = shell.Command()
+        if not self._is_lost:
             if self._parked:  # Each looks whether it is still needed.
-                self._keeper.say(f"kill -CONT {' '.join(map(str, self._parked))} 2>&-\n".encode())
-            ran = self._follow(command, variables, stdin, limits)
+                self._init.send(f"kill -CONT {' '.join(map(str, self._parked))} 2>&-\n".encode())
+            ran = self._exec(command, variables, stdin, limits)
             self._parked += [ran.leader] if ran.parked and ran.leader else []
-            if ran.status != "exited" and not self._end(ran.leader) and self._wreck() == "memory":
+            if ran.status != "exited" and not self._end(ran.leader) and self._give_up() == "memory":
                 ran.status = "memory"
-            if not self._wrecked:
+            if not self._is_lost:
                 self._disk.look()
         if self._is_full():
-            said = f"The machine was ended for writing over {self._limits.disk_mb} MB: {os.strerror(errno.ENOSPC)}\n"
-            return Outcome("killed", None, ran.stdout, said.encode(), ran.seconds)
-        return Outcome(ran.status, ran.exit_code, ran.stdout, ran.stderr, ran.seconds)
+            why = f"The machine was ended for writing over {self._limits.disk_mb} MB: {os.strerror(errno.ENOSPC)}\n"
+            return RawResult("killed", None, ran.stdout, why.encode(), ran.seconds, errno.ENOSPC)
+        return RawResult(ran.status, ran.exit_code, ran.stdout, ran.stderr, ran.seconds)
 
-    def _follow(self, command: list[str], variables: list[str], stdin: bytes, limits: Limits) -> Followed:
+    def _exec(self, command: list[str], variables: list[str], stdin: bytes, limits: Limits) -> shell.Command:
         with engine.answering():
             try:
                 made = self._api.exec_create(
                     self._id, command, stdin=True, user="0:0", environment=variables, workdir="/"
                 )
-                line = Line(self._api.exec_start(made, socket=True))
+                streams = engine.Streams(self._api.exec_start(made, socket=True))
             except APIError:
-                return Followed()
+                return shell.Command()
         try:
-            return follow(line, stdin, limits)
+            return shell.run_command(streams, stdin, limits)
         except BaseException:  # After an interrupt, nothing would hold the command to its limits.
             self.close()
             raise
         finally:
-            line.close()
+            streams.close()
 
     def _end(self, leader: int | None) -> bool:
         """Kill a command with its children, and say whether the machine still answers."""
-        order = f"end {leader} 2>&-; " if leader else ""
-        for seconds in _KILL_WAITS:  # The code inside may have stopped or killed the shell that takes orders.
+        kill = f"end {leader} 2>&-; " if leader else ""
+        for seconds in _KILL_WAITS:  # The code inside may have stopped or killed the shell that we talk to.
             token = uuid.uuid4().hex  # New each time, so that no try is still to come when this returns.
-            self._keeper.say(f"{order}echo {token}\n".encode())
-            if (answered := self._hears(token, seconds)) or self._keeper.closed:
+            self._init.send(f"{kill}echo {token}\n".encode())
+            if (answered := self._prints(token, seconds)) or self._init.closed:
                 return answered
             try:
                 with contextlib.suppress(APIError):
@@ -117,38 +130,38 @@ class DockerMachine(BaseMachine):
                 break
         return False
 
-    def _hears(self, text: str, seconds: float) -> bool:
-        deadline, heard = time.monotonic() + seconds, self._keeper.heard[wire.STDOUT]
-        while text.encode() not in heard:
-            if time.monotonic() > deadline or not self._keeper.listen(deadline):
+    def _prints(self, text: str, seconds: float) -> bool:
+        deadline, printed = time.monotonic() + seconds, self._init.stdout
+        while text.encode() not in printed:
+            if time.monotonic() > deadline or not self._init.receive(deadline):
                 return False
-        heard.clear()
+        printed.clear()
         return True
 
-    def _wreck(self) -> str:
+    def _give_up(self) -> str:
         """Give up a machine that has ended or hung, and say which status that is. Raises if it was a fault."""
         if self._closed or self._is_full():
             return "killed"
-        ending = engine.explain_end(self._api, self._id, hung=not self._keeper.closed)
-        self._wrecked = True
+        ending = engine.explain_end(self._api, self._id, hung=not self._init.closed)
+        self._is_lost = True
         self._discard()
         return ending
 
     def _is_full(self) -> bool:
         """If so, give it up. Raises if it was Docker's disk that ran out."""
-        if (self._disk.passed or self._disk.crowded) and not self._wrecked:
-            self._wrecked = True
+        if (self._disk.passed or self._disk.crowded) and not self._is_lost:
+            self._is_lost = True
             self._discard()
         if self._disk.crowded:
             raise SandboxError("A machine was ended because Docker's disk is nearly full. Make room on it.")
         return self._disk.passed
 
-    def _move(self, verb: str, paths: list[str], data: bytes, limits: Limits) -> Outcome:
-        if self._is_full() or self._wrecked or not self._fleet.shares_kernel:
+    def _move(self, verb: str, paths: list[str], data: bytes, limits: Limits) -> RawResult:
+        if self._is_full() or self._is_lost or not self._launcher.shares_kernel:
             return super()._move(verb, paths, data, limits)
         if verb == "write":  # The engine would replace the file, and so lose its owner and hard links.
             written = super()._move(verb, paths, data, limits)
-            if self._wrecked or (written.status != "killed" and written.exit_code not in (126, 127)):
+            if self._is_lost or (written.status != "killed" and written.exit_code not in (126, 127)):
                 return written
         moved = b""
         with self._as_file_error(paths):
@@ -163,9 +176,9 @@ class DockerMachine(BaseMachine):
             else:
                 self._api.put_archive(self._id, "/", data)
         if verb == "pack" and not self._end(None):  # In a container that has gone, no path exists.
-            self._wreck()
-            return Outcome("killed", None, b"", b"", 0.0)
-        return Outcome("exited", 0, moved, b"", 0.0)
+            self._give_up()
+            return RawResult("killed", None)
+        return RawResult("exited", 0, moved)
 
     @contextlib.contextmanager
     def _as_file_error(self, paths: list[str]) -> Iterator[None]:
@@ -174,8 +187,8 @@ class DockerMachine(BaseMachine):
         except (OSError, tarfile.TarError) as error:
             with engine.answering():
                 self._api.ping()
-            said = engine.cause(error).lower()
-            named = (number for number in errno.errorcode if said.endswith(os.strerror(number).lower()))
+            why = engine.cause(error).lower()
+            named = (number for number in errno.errorcode if why.endswith(os.strerror(number).lower()))
             number = getattr(error, "errno", None) or next(named, errno.EIO)
             raise OSError(number, os.strerror(number), ", ".join(paths) or "/") from error
 
@@ -187,27 +200,149 @@ class DockerMachine(BaseMachine):
         self.exec(["rm", "-f", *canaries], seconds=60, cwd="/")
         if not seen:
             raise Unsupported(
-                f"Under {self._fleet.runtime}, Docker cannot see a machine's files to take a snapshot. "
+                f"Under {self._launcher.runtime}, Docker cannot see a machine's files to take a snapshot. "
                 "Use runc, or give runsc the argument --overlay2=none."
             )
 
     def _discard(self) -> None:
         self._disk.stopped.set()
-        self._keeper.close()
-        self._fleet.discard(container=self._id)
+        self._init.close()
+        self._launcher.discard(container=self._id)
 
 
-class _Snapshot(Closing, Snapshot):
-    def __init__(self, fleet: Fleet, image: dict[str, Any], limits: Limits, network: bool) -> None:
-        self._fleet, self._image, self._limits, self._network = fleet, image, limits, network
-        self._closed = False
+class Launcher:
+    """Starts the containers of one sandbox's machines, and sees that nothing of them is left behind."""
 
-    def start(self) -> Machine:
-        if self._closed:
-            raise SandboxError("This snapshot is closed.")
-        return DockerMachine(self._fleet, self._image, self._limits, self._network)
+    def __init__(
+        self, api: docker.APIClient, runtime: str, security: list[str], owner: str, root: str | None
+    ) -> None:
+        self.api, self.runtime, self._security, self._owner = api, runtime, security, owner
+        self.root = root
+        """The engine's folder, if it is on this host."""
+        self.shares_kernel = runtime in ("runc", "crun")
+        """If not, the runtime keeps its own view of the files, and the engine's may differ."""
+        self._lock = threading.Lock()
+        self._spent: list[str] = []
+        self._cleaner: weakref.finalize[Any, Any] | None = None
+
+    def launch(self, image: str, limits: Limits, network: bool) -> tuple[str, engine.Streams]:
+        """Start a container, and give its id and the streams of `shell.INIT`."""
+        self._start_cleaner()
+        memory = f"{limits.memory_mb + (24 if self.shares_kernel else 96)}m"
+        processes, file_bytes = limits.processes + _OWN_PROCESSES, limits.disk_mb * 2**20
+        # The kernel's own count of root's processes covers the whole host. gVisor's covers the container.
+        ulimits = {"core": 0, "fsize": file_bytes} | ({} if self.shares_kernel else {"nproc": processes})
+        host = self.api.create_host_config(
+            runtime=self.runtime,
+            network_mode="bridge" if network else "none",
+            ipc_mode="private",
+            cap_drop=["ALL"],
+            cap_add=_CAPABILITIES,
+            security_opt=self._security,
+            mem_limit=memory,
+            memswap_limit=memory,
+            nano_cpus=10**9,
+            pids_limit=processes if self.shares_kernel else 1024 + 4 * processes,
+            ulimits=[{"name": name, "soft": most, "hard": most} for name, most in ulimits.items()],
+            init=False,
+            auto_remove=True,
+            log_config={"type": "none"},
+        )
+        container = self.api.create_container(
+            image,
+            entrypoint=["/bin/sh", "-c", shell.INIT],
+            user="0:1",  # Commands are in another group, so they cannot open its streams by accident.
+            hostname="sandbox",
+            stdin_open=True,
+            healthcheck={"test": ["NONE"]},
+            labels={engine.LABEL: self._owner},
+            use_config_proxy=False,
+            host_config=host,
+        )["Id"]
+        return container, engine.start_attached(self.api, container)
+
+    def discard(self, *, container: str | None = None, image: str | None = None) -> None:
+        """Remove it, while the caller goes on."""
+        threading.Thread(target=self._remove, args=(container, image), daemon=True).start()
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._fleet.discard(image=self._image["Id"])
+        """Call it once the sandbox has removed everything."""
+        with self._lock:
+            if self._cleaner and (waiting := self._cleaner.detach()):
+                waiting[2][0].close()
+            self._cleaner, self._spent = None, []
+
+    def _remove(self, container: str | None, image: str | None) -> None:
+        with contextlib.suppress(*engine.FAULTS):
+            engine.remove_containers(self.api, [container] if container else [])
+            with self._lock:  # A snapshot's image can go only after the machines and snapshots made from it.
+                self._spent = engine.remove_images(self.api, self._spent + ([image] if image else []))
+
+    def _start_cleaner(self) -> None:
+        """No image removes itself. So a process waits for ours to end, however it does, and then clears up."""
+        with self._lock:
+            if not self._cleaner:
+                cleaner = spawn(
+                    f"{__name__}:_clean_up",
+                    self._owner,
+                    launcher=["/bin/sh", "-c", 'read -r _; exec "$@"', "sh"],  # No Python until it is needed.
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    new_session=True,
+                )
+                self._cleaner = weakref.finalize(self, _run_cleaner, cleaner, os.getpid())
+
+
+def _run_cleaner(cleaner: Worker, owner: int) -> None:
+    """For a sandbox that was dropped, or left open at exit."""
+    if os.getpid() == owner:
+        with cleaner:
+            cleaner.process.communicate(b"\n")
+
+
+def _clean_up(_: Channel, owner: str) -> None:
+    engine.remove_all(engine.connect()[0], owner)
+
+
+class DiskWatch:
+    """Kills a container that has written more than `most` bytes. `root` is the engine's folder, if it is here.
+
+    Docker has quotas only on a few file systems, so the host measures.
+    """
+
+    def __init__(self, api: docker.APIClient, container: str, most: int, root: str | None) -> None:
+        self._api, self._container, self._most, self._root = api, container, most, root
+        self._first_free = self._free()
+        self.passed = False
+        """It was killed for passing its own limit."""
+        self.crowded = False
+        """It was killed as Docker's disk ran out, which others may have caused."""
+        self.stopped = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def look(self) -> None:
+        with contextlib.suppress(*engine.FAULTS):  # Whoever uses the machine next learns of those.
+            rows = self._api.containers(all=True, size=True, filters={"id": self._container})
+            if not rows:
+                self.stopped.set()
+            elif rows[0].get("SizeRw", 0) > self._most:
+                self.passed = True
+            # The engine's measure misses volumes, and files that are deleted but still open.
+            elif self._free() < min(_RESERVE, self._first_free - self._most):
+                self.crowded = True
+            if self.passed or self.crowded:
+                self._api.kill(self._container)
+
+    def _free(self) -> float:
+        with contextlib.suppress(OSError):
+            if self._root:
+                return shutil.disk_usage(self._root).free
+        return float("inf")
+
+    def _watch(self) -> None:
+        pause = _PAUSE_SECONDS
+        while not self.stopped.wait(pause):
+            began = time.monotonic()
+            self.look()
+            pause = max(_PAUSE_SECONDS, time.monotonic() - began)  # Many files take long to add up.

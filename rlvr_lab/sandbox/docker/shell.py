@@ -1,6 +1,18 @@
-"""What runs inside a machine. An image may have no program but `sh`, so these use only its built-in commands."""
+"""How a command runs in a docker machine: the scripts inside, and the host's loop that feeds it and reads its end.
 
-KEEPER = r"""
+An image may have no program but `sh`, so the supervisor cannot be sent in. The scripts use only the shell's built-in
+commands, and the host keeps the time and caps the output.
+"""
+
+import re
+import secrets
+import time
+from dataclasses import dataclass
+
+from rlvr_lab.sandbox.docker import engine
+from rlvr_lab.sandbox.protocol import Ending, Limits
+
+INIT = r"""
 end() {
   kill -STOP "-$1"
   leader=$1 doomed=" $1 " more=yes
@@ -25,11 +37,11 @@ end() {
   done
 }
 echo ready
-while (while read -r order; do eval "$order"; done; exit 7); [ $? != 7 ]; do :; done
+while (while read -r line; do eval "$line"; done; exit 7); [ $? != 7 ]; do :; done
 """
-"""Process 1. It obeys the host's lines, and exits when they stop, at which Docker removes the container.
+"""Process 1. It runs the host's lines, and exits when they stop, at which Docker removes the container.
 
-It is already in memory, so it works whatever has become of the image's files. Orders are read by a child, so that
+It is already in memory, so it works whatever has become of the image's files. They are read by a child, so that
 process 1 is free to reap orphans, and starts another if that one is killed. `end LEADER` freezes and then kills a
 command: its session, their descendants, and the daemons that have left it for a session of their own.
 """
@@ -80,3 +92,80 @@ It says who it is, and at the end says between marks: how many processes ran out
 still holds its output, and the exit status, after the shell's own words if a signal was the cause. So the host need not
 wait for the streams to close. Docker breaks them when this shell exits, so it stays, stopped, while they are held.
 """
+
+_REPORT_BYTES = 512
+_OUT_OF_CPU = 128 + 24  # SIGXCPU
+
+
+@dataclass
+class Command:
+    """How one went."""
+
+    status: Ending = "killed"
+    exit_code: int | None = None
+    stdout: bytes = b""
+    stderr: bytes = b""
+    seconds: float = 0.0
+    leader: int | None = None
+    """The process that leads its session. None if the machine's shell did not start."""
+    parked: bool = False
+    """Whether its leader stays for the sake of a background process."""
+
+
+def run_command(streams: engine.Streams, stdin: bytes, limits: Limits) -> Command:
+    """Talk to `WRAPPER` until its command ends or passes a limit. The caller kills what is left."""
+    mark = secrets.token_hex(16).encode()
+    stdout, stderr = streams.stdout, streams.stderr
+    streams.send(mark + b"\n")  # It waits for this, as the SDK loses output that comes with the HTTP headers.
+    deadline = time.monotonic() + engine.WAIT_SECONDS
+    while b"\n" not in stdout and len(stdout) + len(stderr) < _REPORT_BYTES and streams.receive(deadline):
+        pass
+    if not (greeting := re.match(mark + rb" (\d{1,9})\n", bytes(stdout[:_REPORT_BYTES]))):
+        return Command(stderr=bytes(stdout + stderr)[: min(_REPORT_BYTES, limits.output_bytes)])
+    del stdout[: greeting.end()]
+
+    started, unsent = time.monotonic(), memoryview(stdin)
+    deadline, ends = started + limits.seconds, [0, 0]
+    command = Command(leader=int(greeting[1]))
+    while True:
+        ends = [_end_of(stream, mark, end) for stream, end in zip((stdout, stderr), ends, strict=True)]
+        del stdout[ends[0] + _REPORT_BYTES :], stderr[ends[1] + _REPORT_BYTES :]  # A background process's.
+        tail = bytes(stdout[ends[0] :])
+        report = re.match(mark + rb" (\d+) (\d+) (.*?)(\d*) " + mark, tail, re.DOTALL)
+        if max(ends) > limits.output_bytes:
+            command.status = "output"
+        elif report and stderr.startswith(mark, ends[1]):
+            _read_report(report, command)
+        elif time.monotonic() > deadline:
+            command.status = "timeout"
+        elif not streams.closed:
+            if unsent:
+                unsent = streams.offer(unsent, deadline)
+            else:
+                streams.close_input()
+                streams.receive(deadline)
+            continue
+        break
+    command.stdout = bytes(stdout).partition(mark)[0][: limits.output_bytes]
+    command.stderr = bytes(stderr).partition(mark)[0][: limits.output_bytes]
+    command.seconds = time.monotonic() - started
+    return command
+
+
+def _end_of(stream: bytearray, mark: bytes, known: int) -> int:
+    """How much is surely the command's own: up to the mark, or to what may be the start of it."""
+    if (found := stream.find(mark, known)) >= 0:
+        return found
+    tails = range(max(known, len(stream) - len(mark)), len(stream) + 1)
+    return next(start for start in tails if mark.startswith(stream[start:]))
+
+
+def _read_report(report: re.Match[bytes], command: Command) -> None:
+    kills, held, words, code = int(report[1]), report[2] == b"0", report[3], int(report[4] or -1)
+    command.parked = held
+    if kills and code:
+        command.status = "memory"
+    elif code == _OUT_OF_CPU:
+        command.status = "timeout"
+    elif code >= 0 and not (words and code > 128):
+        command.status, command.exit_code = "exited", code

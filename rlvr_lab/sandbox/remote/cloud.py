@@ -1,31 +1,65 @@
 """A back end on a service that rents out sandboxes. Each job, session and machine gets one that is never reused."""
 
+import contextlib
 import functools
+import os
+import re
+import shutil
+import tempfile
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from rlvr_lab.errors import InputError
-from rlvr_lab.sandbox.base import BaseSandbox, Files, as_bytes, checked_files
-from rlvr_lab.sandbox.protocol import Image, Job, Limits, Machine, SandboxError, Session, Unsupported
-from rlvr_lab.sandbox.remote import images
-from rlvr_lab.sandbox.remote.job import CloudJob, Gone, Process, service_seconds
+from rlvr_lab.sandbox.base import (
+    Action,
+    BaseSandbox,
+    Closing,
+    Files,
+    JobSession,
+    RawResult,
+    as_bytes,
+    python_action,
+)
+from rlvr_lab.sandbox.dockerfile import own_recipe, recipes_folder
+from rlvr_lab.sandbox.machines import BaseMachine
+from rlvr_lab.sandbox.protocol import (
+    Image,
+    Job,
+    Limits,
+    Machine,
+    SandboxError,
+    Session,
+    Snapshot,
+    Unsupported,
+)
+from rlvr_lab.sandbox.remote.job import (
+    RUNNER,
+    SLACK_SECONDS,
+    CloudJob,
+    Process,
+    SandboxEnded,
+    payload,
+    service_seconds,
+)
 from rlvr_lab.sandbox.remote.lease import Lease, close_all, in_thread, off_the_loop
-from rlvr_lab.sandbox.remote.machine import CloudMachine, CloudSession
-from rlvr_lab.sandbox.remote.transcript import BOOT, SLACK_SECONDS, encode
+from rlvr_lab.settings import between, checked
 
 T = TypeVar("T")
 DAY = 24 * 3600
+Cpus = Annotated[float, between(0.5, 64)]
+Lifetime = Annotated[float, between(10, DAY)]
 _RUNNER_MB = 128
+_OWN_SECONDS = 120
+_FROM_BASE = re.compile(r"(?im)^[ \t]*FROM[ \t]+rlvr-base(?::latest)?([ \t]+AS[ \t]+\S+)?[ \t]*$")
 
 
 @dataclass(frozen=True)
-class Shape:
+class Caps:
     """The hard caps of one rented sandbox."""
 
     cpus: float
@@ -39,13 +73,13 @@ class CloudSandbox(BaseSandbox):
     """Opening one contacts nothing. A service adds the methods below, which may raise what its SDK does."""
 
     gpu: str | None = None
-    _machine = CloudMachine
 
     def __init__(self, *, image: str, cpus: float, lifetime: float) -> None:
-        for option, value, least, most in (("cpus", cpus, 0.5, 64), ("lifetime", lifetime, 10, DAY)):
-            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
-                raise InputError(f"{option} is {value!r}. Give a number from {least} to {most}.")
-        self.image, self.cpus, self.lifetime = image, float(cpus), int(lifetime)
+        self.image, self.cpus, self.lifetime = (
+            image,
+            checked("cpus", cpus, Cpus),
+            int(checked("lifetime", lifetime, Lifetime)),
+        )
         self.check_image(Image(image))
         self._built: dict[object, Any] = {}
         self._building: dict[object, threading.Lock] = {}
@@ -55,16 +89,16 @@ class CloudSandbox(BaseSandbox):
         """An image, from the Dockerfile in that folder."""
 
     @abstractmethod
-    def _create(self, image: Any, shape: Shape) -> Any: ...
+    def _create(self, image: Any, caps: Caps) -> Any: ...
 
     @abstractmethod
-    def _spawn(self, box: Any, argv: list[str], seconds: int) -> Process: ...
+    def _spawn(self, instance: Any, argv: list[str], seconds: int) -> Process: ...
 
     @abstractmethod
-    def _delete(self, box: Any) -> None: ...
+    def _delete(self, instance: Any) -> None: ...
 
     @abstractmethod
-    def _capture(self, box: Any) -> Any:
+    def _capture(self, instance: Any) -> Any:
         """An image of its files."""
 
     @abstractmethod
@@ -72,29 +106,29 @@ class CloudSandbox(BaseSandbox):
 
     @abstractmethod
     def _explain(self, error: Exception) -> Exception:
-        """An error of the SDK's as `NoSandbox` (the account), `Unsupported` (the request), `Gone` or a fault."""
+        """The SDK's error as `NoSandbox` (the account), `Unsupported` (the request), `SandboxEnded` or a fault."""
 
     def start(self, code: str, *, files: Files = None, limits: Limits | None = None) -> Job:
         limits = limits or Limits()
-        order = ("python", as_bytes(code), checked_files(files, limits))
+        action = python_action(code, files, limits)
         seconds = min(service_seconds(limits) + 2 * SLACK_SECONDS, DAY)
-        box = self._rent(Image(self.image), Shape(self.cpus, limits.memory_mb + _RUNNER_MB, seconds))
-        return box.run(order, limits, is_last=True)
+        instance = self._rent(Image(self.image), Caps(self.cpus, limits.memory_mb + _RUNNER_MB, seconds))
+        return instance.run(action, limits, is_last=True)
 
     def session(self, *, limits: Limits | None = None) -> Session:
         limits = limits or Limits()
-        shape = Shape(self.cpus, limits.memory_mb + _RUNNER_MB, self.lifetime)
-        return CloudSession(self._rent(Image(self.image), shape), limits)
+        caps = Caps(self.cpus, limits.memory_mb + _RUNNER_MB, self.lifetime)
+        return CloudSession(self._rent(Image(self.image), caps), limits)
 
     def machine(
         self, image: Image | None = None, *, limits: Limits | None = None, network: bool = False
     ) -> Machine:
         limits = limits or Limits()
-        shape = Shape(self.cpus, limits.memory_mb + _RUNNER_MB, self.lifetime, bool(network), is_machine=True)
-        return self._machine(self._rent(image or Image(self.image), shape), limits)
+        caps = Caps(self.cpus, limits.memory_mb + _RUNNER_MB, self.lifetime, bool(network), is_machine=True)
+        return self._new_machine(self._rent(image or Image(self.image), caps), limits)
 
     def check_image(self, image: Image) -> None:
-        images.dockerfile(image)
+        dockerfile(image)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, **self._options()}
@@ -105,6 +139,9 @@ class CloudSandbox(BaseSandbox):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), **self._options()), ()
+
+    def _new_machine(self, instance: "Instance", limits: Limits) -> Machine:
+        return CloudMachine(instance, limits)
 
     def _options(self) -> dict[str, Any]:
         return {"image": self.image, "cpus": self.cpus, "lifetime": self.lifetime}
@@ -118,11 +155,11 @@ class CloudSandbox(BaseSandbox):
         except Exception as error:
             raise self._explained(error) from None
 
-    def _rent(self, image: Image, shape: Shape) -> "Box":
-        key = images.fingerprint(image)
+    def _rent(self, image: Image, caps: Caps) -> "Instance":
+        key = _fingerprint(image)
 
         def build() -> Any:
-            with images.staged(image) as folder:
+            with _staged(image) as folder:
                 return self._build(folder, image.build_seconds)
 
         with self._building.setdefault(key, threading.Lock()):
@@ -131,39 +168,39 @@ class CloudSandbox(BaseSandbox):
                     self._built[key] = in_thread(lambda: self._ask(build), image.build_seconds)
                 except TimeoutError:
                     raise SandboxError(f"The image took over {image.build_seconds:g} s to build.") from None
-        return Box(self, shape, lambda: self._create(self._built[key], shape))
+        return Instance(self, caps, lambda: self._create(self._built[key], caps))
 
 
-class Box:
+class Instance:
     """One rented sandbox."""
 
-    def __init__(self, cloud: CloudSandbox, shape: Shape, make: Callable[[], Any]) -> None:
-        self.cloud, self.shape, self.is_used = cloud, shape, False
-        self.expires = time.monotonic() + shape.seconds
+    def __init__(self, cloud: CloudSandbox, caps: Caps, make: Callable[[], Any]) -> None:
+        self.cloud, self.caps, self.is_used = cloud, caps, False
+        self.expires = time.monotonic() + caps.seconds
         self.lease = Lease(cloud, lambda: cloud._ask(make), cloud._delete)
 
-    def like(self, make: Callable[[], Any]) -> "Box":
-        """Another of this shape, whose files come from one that has been used."""
-        box = Box(self.cloud, self.shape, make)
-        box.is_used = True
-        return box
+    def like(self, make: Callable[[], Any]) -> "Instance":
+        """Another of these caps, whose files come from one that has been used."""
+        instance = Instance(self.cloud, self.caps, make)
+        instance.is_used = True
+        return instance
 
     def ask(self, call: Callable[[Any], T]) -> T:
         """Call the SDK with its own object for this sandbox."""
         self._check_open()
         return self.cloud._ask(lambda: call(self.lease.value))
 
-    def run(self, order: tuple[Any, ...], limits: Limits, *, is_last: bool = False, **how: Any) -> CloudJob:
+    def run(self, action: Action, limits: Limits, *, is_last: bool = False, **how: Any) -> CloudJob:
         try:
             self._check_open()
             # A job starts in a clean sandbox. Later commands must not import what the code has left there.
             python = ["env", "PYTHONHASHSEED=0", "python3"] if is_last else ["python3", "-I"]
-            argv = [*python, "-Xutf8", "-c", BOOT, "0", "1"]
+            argv = [*python, "-Xutf8", "-c", RUNNER.FROM_DESCRIPTOR, "0"]
             if self.cloud.gpu:  # CUDA reserves far more address space than it uses.
                 how["memory_mb"] = None
             job = CloudJob(
                 lambda: self.cloud._spawn(self.lease.value, argv, service_seconds(limits)),
-                encode(order, limits, **how),
+                payload(action, limits, **how),
                 limits,
                 explain=self._explain,
                 after=self.lease.close if is_last else lambda: None,
@@ -181,17 +218,150 @@ class Box:
             raise SandboxError(f"This {self.cloud.name} sandbox is closed.")
 
     def _explain(self, error: Exception) -> Exception:
-        """Only an end that the code may have brought about is `Gone`."""
+        """Only an end that the code may have brought about is `SandboxEnded`."""
         ours = self.cloud._explained(error)
         if isinstance(ours, Unsupported):  # Every command is the same request, so the sandbox has changed.
-            ours = Gone(str(ours))
-        if isinstance(ours, Gone) and self.lease.closed:
+            ours = SandboxEnded(str(ours))
+        if isinstance(ours, SandboxEnded) and self.lease.closed:
             return SandboxError(f"This {self.cloud.name} sandbox is closed.")
-        if isinstance(ours, Gone) and time.monotonic() >= self.expires:
-            return SandboxError(
-                f"The sandbox reached its lifetime of {self.shape.seconds} s. Raise lifetime."
-            )
+        if isinstance(ours, SandboxEnded) and time.monotonic() >= self.expires:
+            return SandboxError(f"The sandbox reached its lifetime of {self.caps.seconds} s. Raise lifetime.")
         return ours
+
+
+class CloudSession(JobSession):
+    """Each of its commands, like a machine's, has a runner of its own."""
+
+    def __init__(self, instance: Instance, limits: Limits) -> None:
+        super().__init__(limits)
+        self._instance = instance
+
+    def _start(self, action: Action, limits: Limits) -> Job:
+        return self._instance.run(action, limits, env={"PYTHONHASHSEED": "0"})
+
+    def _discard(self) -> None:
+        self._instance.lease.close()
+
+
+class CloudMachine(BaseMachine):
+    """Its variables are the image's, as the service sets them. `after` is called once it is deleted."""
+
+    def __init__(
+        self, instance: Instance, limits: Limits, workdir: str = "", after: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(limits, workdir=workdir, env={})
+        self._instance, self._after = instance, after
+        try:
+            self.workdir = workdir or self._first_folder()
+        except BaseException:
+            self.close()
+            raise
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            self._flush()
+            return _Snapshot(self)
+
+    def _first_folder(self) -> str:
+        """This also shows that it has come up."""
+        ran = self._run(["pwd"], b"", ".", {}, Limits(seconds=_OWN_SECONDS))
+        if ran.exit_code != 0:
+            raise SandboxError(f"The machine did not come up ({ran.stderr[-200:].decode(errors='replace')}).")
+        return os.fsdecode(ran.stdout).removesuffix("\n")
+
+    def _flush(self) -> None:
+        """A copy of its disk would miss what is still only in memory."""
+        self.exec(["sync", "-f", "/"], cwd="/", seconds=_OWN_SECONDS)
+
+    def _run(self, argv: list[str], stdin: bytes, cwd: str, env: dict[str, str], limits: Limits) -> RawResult:
+        action = ("exec", [as_bytes(part) for part in argv])
+        # The service caps the memory of the whole. A server in the background would inherit any other cap.
+        unlimited: dict[str, Any] = {"cpu_seconds": limits.cpu_seconds, "memory_mb": None, "disk_mb": None}
+        with self._instance.run(action, limits, cwd=cwd, env=env, background=True, **unlimited) as job:
+            job.send(stdin)
+            return job.finish_raw()
+
+    def _discard(self) -> None:
+        self._instance.lease.close()
+        self._after()
+
+    def _like(self, make: Callable[[], Any], after: Callable[[], None]) -> Self:
+        return type(self)(self._instance.like(make), self._limits, self.workdir, after)
+
+
+class _Snapshot(Closing, Snapshot):
+    """Its image is deleted once it and its machines are all closed: a service keeps one that is in use."""
+
+    def __init__(self, machine: CloudMachine) -> None:
+        self._machine, self._cloud = machine, machine._instance.cloud
+        self._lease = Lease(
+            self._cloud, lambda: machine._instance.ask(self._cloud._capture), self._cloud._forget
+        )
+        self._lock, self._users, self._closed = threading.Lock(), 1, False
+
+    def start(self) -> Machine:
+        with self._lock:
+            if self._closed or self._lease.closed:
+                raise SandboxError("This snapshot is closed.")
+            self._users += 1
+        try:
+            caps = self._machine._instance.caps
+            return self._machine._like(lambda: self._cloud._create(self._lease.value, caps), self._leave)
+        except BaseException:
+            self._leave()
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if not was_closed:
+            self._leave()
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            is_unused = not self._users
+        if is_unused:
+            self._lease.close()
+
+
+def dockerfile(image: Image) -> str:
+    """For a service to build. No registry has our images, so they are spelt out. Raises `InputError`."""
+    if image.context is not None:
+        path = Path(image.context, "Dockerfile")
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{path} cannot be read ({error}). Save a Dockerfile there, as UTF-8.") from None
+    elif recipe := own_recipe(image.name):
+        text = recipe.read_text(encoding="utf-8")
+    elif isinstance(image.name, str) and re.fullmatch(r"\w[\w./:@-]*", image.name):
+        text = f"FROM {image.name}\n"
+    else:
+        raise InputError(f"{image.name!r} is not the name of an image. Give one like python:3.12-slim.")
+    base = (recipes_folder() / "rlvr-base" / "Dockerfile").read_text(encoding="utf-8")
+    first, *rest = (line for line in base.splitlines() if not line.startswith("#"))
+    return _FROM_BASE.sub(lambda found: "\n".join([first + (found[1] or ""), *rest]), text)
+
+
+def _fingerprint(image: Image) -> tuple[object, ...]:
+    """It changes when the image has to be built again."""
+    paths = sorted(Path(image.context).rglob("*")) if image.context is not None else []
+    return dockerfile(image), *((path, path.lstat().st_size, path.lstat().st_ctime_ns) for path in paths)
+
+
+@contextlib.contextmanager
+def _staged(image: Image) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="rlvr-image-") as name:
+        folder = Path(name, "context")
+        if image.context is None:
+            folder.mkdir()
+        else:
+            shutil.copytree(image.context, folder, symlinks=True)
+            folder.chmod(0o755)
+            (folder / "Dockerfile").unlink()  # It may be a link, or read-only.
+        (folder / "Dockerfile").write_text(dockerfile(image), encoding="utf-8")
+        yield folder
 
 
 def one_line(error: Exception) -> str:

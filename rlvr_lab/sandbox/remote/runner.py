@@ -1,14 +1,12 @@
-"""On the far side: carries out one order of `jail.program` in a fork, and reports on it in lines of text.
+"""On a server or in a rented sandbox: runs one job in a fork, under the supervisor, and reports in lines of text.
 
-A line is a letter and base64: `s` once it has started, `o` and `e` for output, and `x` for its ending.
-It needs Linux, and only the standard library of Python 3.10. It is no wall: the job is the same user, and all that
-the job gains by taking it over is the choice of its own result.
+A line is a letter and base64: `s` once it has started, `o` and `e` for output, and `x` for its ending. Some services
+carry nothing but text. The runner does not isolate: the job is the same user, and all that the job gains by taking it
+over is the choice of its own result. It needs Linux, and only Python 3.10's standard library.
 """
 
 # pathlib takes longer to import than most jobs take to run.
 # ruff: noqa: PTH100, PTH103, PTH123, PTH208
-
-from __future__ import annotations
 
 import binascii
 import contextlib
@@ -16,119 +14,108 @@ import ctypes
 import math
 import os
 import resource
-import select
 import signal
 import sys
-import threading
 import time
-from io import BufferedReader, BufferedWriter
 from typing import Any, NoReturn
 
-_PIPE_BYTES = 2**20  # The most that a pipe holds, so one read empties it.
-_TICK_SECONDS = 0.1
+from rlvr_lab.sandbox import program, supervisor
+from rlvr_lab.sandbox.supervisor import Ending, Request
+
+_SCAN_SECONDS = 0.1
 _MOST_SWEEPS = 1000
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 
 
-def main(
-    given: BufferedReader,
-    said: BufferedWriter,
-    program: Any,
-    usage: Any,
-    request: dict[str, Any],
-    order: tuple[Any, ...],
-) -> NoReturn:
-    def say(letter: bytes, data: bytes = b"") -> None:
-        said.write(letter + binascii.b2a_base64(data))
-        said.flush()
-
-    (stdin, to_stdin), (stdout, its_stdout), (stderr, its_stderr) = os.pipe(), os.pipe(), os.pipe()
+def main(from_host: int, to_host: int, request: Request, action: tuple[Any, ...]) -> NoReturn:
+    """The job's own input is whatever follows on `from_host`."""
+    pipes, streams = supervisor.make_pipes()
     ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
-    say(b"s")
-    pid = os.fork()
-    if not pid:
+    supervisor.write_all(to_host, _line(b"s"))
+    if not (pid := os.fork()):
         try:
-            _become_job(program, request, [stdin, its_stdout, its_stderr])
-            program.carry_out(*order)
+            _confine(request, streams)
+            program.run(*action)
         except OSError as error:
             os.write(2, os.fsencode(f"{error}\n"))
         finally:
             os._exit(126)
-    for descriptor in (stdin, its_stdout, its_stderr):
-        os.close(descriptor)
+    supervisor.close_all(*streams)
 
-    watch = _Watch(pid, request, usage)
-    threading.Thread(target=watch.feed, args=(given, to_stdin), daemon=True).start()
-    threading.Thread(target=watch.wait, daemon=True).start()
-    letters = {stdout: b"o", stderr: b"e"}
-    room = dict.fromkeys(letters, request["output_bytes"])
-    ending = ""
-    while not ending:
-        has_ended = watch.status is not None  # Noted first, so that its last output is read below.
-        left = 0 if has_ended else min(max(watch.seconds_left(), 0), _TICK_SECONDS)
-        for descriptor in set(select.select([watch.ended, *letters], [], [], left)[0]) - {watch.ended}:
-            if data := os.read(descriptor, _PIPE_BYTES):
-                watch.spoke = time.monotonic()
-                say(letters[descriptor], data[: room[descriptor]])
-                room[descriptor] -= len(data)
-            else:
-                del letters[descriptor]
-        if min(room.values()) < 0:
-            ending = "output -"
-        elif has_ended:
-            ending = watch.ending(program.OUT_OF_MEMORY)
-        elif watch.status is None and watch.seconds_left() <= 0:
-            ending = "timeout -"
-
-    if request["background"] and ending.startswith("exited"):
-        _keep_reading(list(letters))
-    else:
-        _end_descendants(pid)
-    say(b"x", f"{ending} {time.monotonic() - watch.started}".encode())
+    job, relay = _Job(pid, request), _TextRelay(request, pipes, from_host, to_host)
+    status, code = supervisor.supervise(job, relay)
+    if job.allows_background and status == "exited":
+        _keep_reading(list(relay.outputs))
+    report = f"{status} {code} {time.monotonic() - job.started}"
+    supervisor.write_all(to_host, relay.for_host + _line(b"x", report.encode()))
     os._exit(0)
 
 
-def _become_job(program: Any, request: dict[str, Any], streams: list[int]) -> None:
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
+def _line(letter: bytes, data: bytes = b"") -> bytes:
+    return letter + binascii.b2a_base64(data)
+
+
+def _confine(request: Request, streams: list[int]) -> None:
+    program.use_streams(streams)
     os.closerange(3, 256)
     os.setsid()
     os.environ.update(request["env"])
     if request["cwd"] is None:  # A job or a session, which has a working folder of its own.
         folder = os.path.abspath(os.environ.get("TMPDIR", "/tmp"))
-        program._MAIN, work = f"{folder}/main.py", f"{folder}/work"
-        sys.argv[:], sys.path[0] = [program._MAIN], work
+        program.MAIN, work = f"{folder}/main.py", f"{folder}/work"
+        sys.argv[:], sys.path[0] = [program.MAIN], work
+        program.unload_own_modules()
         os.makedirs(work, exist_ok=True)
         os.chdir(work)
     else:
         os.chdir(request["cwd"])
 
-    _cap(resource.RLIMIT_CORE, 0)
+    limits = {resource.RLIMIT_CORE: 0}
     if request["cpu_seconds"]:
-        _cap(resource.RLIMIT_CPU, math.ceil(request["cpu_seconds"]) + 1)
+        limits[resource.RLIMIT_CPU] = math.ceil(request["cpu_seconds"]) + 1
     if request["disk_mb"]:
-        _cap(resource.RLIMIT_FSIZE, request["disk_mb"] * 2**20)
+        limits[resource.RLIMIT_FSIZE] = request["disk_mb"] * 2**20
     if request["memory_mb"]:
-        with open("/proc/self/statm") as file:
-            own = int(file.read().split()[0]) * resource.getpagesize()
-        _cap(resource.RLIMIT_AS, own + request["memory_mb"] * 2**20)
+        limits[resource.RLIMIT_AS] = program.address_space() + request["memory_mb"] * 2**20
+    program.set_limits(limits)
 
 
-def _cap(kind: int, most: int) -> None:
-    with contextlib.suppress(ValueError):  # The service's own cap is lower already.
-        resource.setrlimit(kind, (most, most))
+class _Job(supervisor.Processes):
+    """Our descendants. Their memory and CPU time are held by resource limits, and by the service."""
 
+    def __init__(self, pid: int, request: Request) -> None:
+        super().__init__(pid, request, os.open("/proc", os.O_RDONLY))
+        self.allows_background, self.credit = request["background"], 0.0
 
-def _end_descendants(group: int) -> None:
-    """Those that have left the group become our children as their parents die."""
-    targets = [-group]
-    for _ in range(_MOST_SWEEPS):
-        for target in targets:
-            with contextlib.suppress(OSError):
-                os.kill(target, signal.SIGKILL)
-        if not (targets := _live_children()):
-            return
-        time.sleep(0.005)
+    def pids(self) -> list[str]:
+        return []
+
+    def is_out_of_memory(self, pids: list[str]) -> bool:
+        return False
+
+    def cpu_seconds(self, pids: list[str]) -> float:
+        return 0.0
+
+    def queued(self, pids: list[str], cpu: float) -> float:
+        if time.monotonic() - self.clock.looked >= _SCAN_SECONDS:  # This /proc may show many strangers.
+            family = supervisor.family(self.proc, self.pid)
+            self.credit = self.clock.queued(family, supervisor.cpu_seconds(self.proc, family))
+        return self.credit
+
+    def verdict(self, ending: Ending) -> Ending:
+        """The resource limit counts in whole seconds."""
+        return ("timeout", None) if self.first_cpu > (self.request["cpu_seconds"] or math.inf) else ending
+
+    def kill(self) -> None:
+        """Those that have left the group become our children as their parents die."""
+        targets = [-self.pid]
+        for _ in range(_MOST_SWEEPS):
+            for target in targets:
+                with contextlib.suppress(OSError):
+                    os.kill(target, signal.SIGKILL)
+            if not (targets := _live_children()):
+                return
+            time.sleep(0.005)
 
 
 def _live_children() -> list[int]:
@@ -148,52 +135,42 @@ def _keep_reading(descriptors: list[int]) -> None:
 
     for descriptor in descriptors:
         with contextlib.suppress(OSError):
+            os.set_blocking(descriptor, True)
             subprocess.Popen("cat", stdin=descriptor, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
 
 
-class _Watch:
-    """The job's clock, which stands still while it waits for input to cross the network, or queues for a CPU."""
+class _TextRelay(supervisor.Relay):
+    """The job's clock stands still while it waits for input to cross the network."""
 
-    def __init__(self, pid: int, request: dict[str, Any], usage: Any) -> None:
-        self.pid, self.request, self.usage = pid, request, usage
-        self.clock, self.queued = usage.Clock(os.open("/proc", os.O_RDONLY)), 0.0
-        self.started = self.spoke = self.heard = time.monotonic()
-        self.waited = self.cpu_seconds = 0.0
-        self.status: int | None = None
-        self.ended, self.running = os.pipe()
+    def __init__(self, request: Request, pipes: list[int], from_host: int, to_host: int) -> None:
+        super().__init__(request, pipes, from_host, to_host)
+        self.last_output = self.last_input = self.last_delivery = time.monotonic()
+        self.waited = 0.0
 
-    def feed(self, given: BufferedReader, stdin: int) -> None:
-        while True:
-            since, data = time.monotonic(), given.read1(2**16)
-            if data or self.spoke > self.heard:
-                self.waited += time.monotonic() - max(since, self.spoke)
-            self.heard = time.monotonic() if data else math.inf
-            if not data:
-                return os.close(stdin)
-            with contextlib.suppress(BrokenPipeError):
-                while data:
-                    data = data[os.write(stdin, data) :]
+    def waits_for(self) -> dict[int, int]:
+        events = super().waits_for()
+        if self.for_job or self.input_over:  # Nothing else holds the host's input back.
+            del events[self.from_host]
+        return events
 
-    def wait(self) -> None:
-        pid = 0
-        while pid != self.pid:
-            pid, status, usage = os.wait4(-1, 0)
-        self.cpu_seconds, self.status = usage.ru_utime + usage.ru_stime, status
-        os.close(self.running)
+    def receive(self, is_readable: bool) -> None:
+        if not is_readable:
+            return
+        data, now = os.read(self.from_host, supervisor.CHUNK), time.monotonic()
+        if data or self.last_output > self.last_input:
+            self.waited += now - max(self.last_delivery, self.last_output)
+        self.last_input = now if data else math.inf
+        self.for_job += data
+        self.input_over = not data
 
-    def seconds_left(self) -> float:
-        if time.monotonic() - self.clock.looked >= _TICK_SECONDS:
-            pids = self.usage.family(self.clock.proc, self.pid)
-            self.queued = self.clock.queued(pids, self.usage.cpu_seconds(self.clock.proc, pids))
-        allowed: float = min(
-            self.request["seconds"] + self.waited + self.queued, self.request["most_seconds"]
-        )
-        if self.heard < self.spoke < self.started + allowed:  # It spoke in time, and the reply is on its way.
-            allowed = self.request["most_seconds"]
-        return self.started + allowed - time.monotonic()
+    def delivered(self, count: int) -> None:
+        self.last_delivery = time.monotonic()
 
-    def ending(self, out_of_memory: int) -> str:
-        code = os.waitstatus_to_exitcode(self.status or 0)
-        if self.cpu_seconds > (self.request["cpu_seconds"] or math.inf):
-            return "timeout -"
-        return f"exited {code}" if code >= 0 else "memory -" if -code == out_of_memory else "killed -"
+    def encode(self, stream: int, data: bytes) -> bytes:
+        self.last_output = time.monotonic()
+        return _line(b"o" if stream == supervisor.STDOUT else b"e", data)
+
+    def extend(self, deadline: float) -> float:
+        deadline += self.waited
+        # If it wrote in time, the host's answer is on its way.
+        return math.inf if self.last_input < self.last_output < deadline else deadline

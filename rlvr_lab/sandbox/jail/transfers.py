@@ -15,7 +15,7 @@ from typing import IO
 _OPAQUE = "user.overlay.opaque"  # Marks a system folder that was deleted and made anew.
 
 
-def carry_out(verb: str, paths: list[str], most_bytes: int) -> None:
+def run(verb: str, paths: list[str], most_bytes: int) -> None:
     """Data comes on standard input, and leaves on standard output. A sparse file may claim any size."""
     with open(0, "rb", closefd=False) as stdin, open(1, "wb", closefd=False) as stdout:
         if verb == "read":

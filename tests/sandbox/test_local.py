@@ -283,6 +283,7 @@ def test_the_machine_suite_passes_for_an_ordinary_user(local):
 @pytest.mark.parametrize("who", [pytest.param("as we are", marks=pytest.mark.full), "an ordinary user"])
 def test_from_a_venv_inside_a_project_inside_a_private_home_inside_tmp(local, who):
     """The installation is editable. Run by root, this covers both kinds of user."""
+    import lazy_loader
     import pyseccomp
 
     user = 54321 if os.geteuid() == 0 and who == "an ordinary user" else os.geteuid()
@@ -293,6 +294,7 @@ def test_from_a_venv_inside_a_project_inside_a_private_home_inside_tmp(local, wh
         (packages / "editable.pth").write_text(str(project))
         (packages / "extra.py").touch()
         shutil.copy(pyseccomp.__file__, packages)
+        shutil.copytree(Path(lazy_loader.__file__).parent, packages / "lazy_loader")
         shutil.copytree(Path(rlvr_lab.__file__).parent, project / "rlvr_lab")
         for path in (folder, project, *project.rglob("*")):
             os.chown(path, user, -1, follow_symlinks=False)

@@ -1,5 +1,6 @@
 """Running a training script in the sandbox. The clock is ours, and all that comes back is a file of weights."""
 
+import json
 import secrets
 import warnings
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from rlvr_lab.experiments.tiny_lm import MOST_WEIGHTS, BadWeights, Weights, read
 from rlvr_lab.installation import shipped
 from rlvr_lab.kernels.problems import MAX_SOURCE_BYTES, read_source
 from rlvr_lab.kernels.workers import torch_sandbox
+from rlvr_lab.process import BadMessage, Bootstrap, ChannelClosed, JobChannel
 from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.verifiers import Score
@@ -28,41 +30,7 @@ from rlvr_lab.verifiers import Score
 # An optimiser's first step imports torch._dynamo, which takes longer than the training does.
 _PRELOAD = ("torch", "torch._dynamo", "safetensors.torch")
 _START_SECONDS = 60
-# The script runs in a child. Its parent, whose memory it cannot open, reports the CPU time and sends the weights.
-_HARNESS = f"""\
-import ctypes, os, runpy, signal, sys, {", ".join(_PRELOAD)}
-torch.set_num_threads(1)
-if sys.platform == "linux":
-    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
-    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
-to_host = os.fdopen(os.dup(1), "wb")
-os.dup2(2, 1)
-if not (child := os.fork()):
-    to_host.write(b".")
-    to_host.close()
-    seed, seconds = input().split()
-    sys.argv = ["train.py", seed]
-    signal.setitimer(signal.ITIMER_REAL, float(seconds))
-    try:
-        runpy.run_path("train.py", run_name="__main__")
-    except SystemExit as stop:
-        if stop.code:
-            raise
-    os._exit(0)
-_, status, usage = os.wait4(child, 0)
-used, listing = usage.ru_utime + usage.ru_stime, "/proc/self/task/%d/children" % os.getpid()
-while os.path.exists(listing) and (left := open(listing).read().split()):
-    os.kill(int(left[0]), signal.SIGKILL)
-    used += sum(os.wait4(int(left[0]), 0)[2][:2])
-if code := os.waitstatus_to_exitcode(status):
-    os.kill(os.getpid(), signal.SIGKILL) if code < 0 else os._exit(code)
-to_host.write(b"%f\\n" % used)
-if os.path.isfile("weights.safetensors"):
-    with open("weights.safetensors", "rb") as file:
-        to_host.write(file.read())
-to_host.flush()
-os._exit(0)
-"""
+_JOB = Bootstrap("rlvr_lab.experiments.script_job:main")
 
 
 @dataclass(frozen=True)
@@ -99,16 +67,20 @@ class ScriptTask(Closing):
         if len(source) > MAX_SOURCE_BYTES:
             return Trained(0.0, None, f"it has over {MAX_SOURCE_BYTES:,} characters")
         limits = Limits(seconds=seconds + _START_SECONDS, memory_mb=2048, output_bytes=8 * MOST_WEIGHTS)
-        with self.sandbox.start(_HARNESS, files={**files, "train.py": source}, limits=limits) as job:
-            if not job.receive():
-                raise SandboxError(f"torch did not start ({job.finish().stderr.strip()[-200:]}).")
+        sent = {**files, **_JOB.files(), "train.py": source}
+        with self.sandbox.start(_JOB.FROM_FILE, files=sent, limits=limits) as job:
+            channel, used, data = JobChannel(job), 0.0, b""
+            try:
+                channel.receive()
+            except (ChannelClosed, BadMessage):
+                raise SandboxError(f"torch did not start ({job.finish().stderr.strip()[-200:]}).") from None
             started = perf_counter()
-            job.send(f"{seed} {seconds}\n".encode())
-            data = b"".join(iter(job.receive, b""))
-            took, result = perf_counter() - started, job.finish()
-        used, _, data = data.partition(b"\n")
-        with suppress(ValueError):
-            took = max(took, float(used))  # A script that takes more cores is charged for each.
+            channel.send(json.dumps([str(seed), seconds]).encode())
+            with suppress(ChannelClosed, ValueError):  # Its exit status says why.
+                used = float(channel.receive())
+                data = channel.receive()
+            result = job.finish()
+            took = max(perf_counter() - started, used)  # A script that takes more cores is charged for each.
         if took >= seconds:
             return Trained(took, None, f"it ran past its {seconds:g} s", timed_out=True)
         if result.exit_code != 0:

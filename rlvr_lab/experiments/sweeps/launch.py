@@ -3,21 +3,19 @@
 import contextlib
 import os
 import pickle
-import struct
-import subprocess
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from threading import Event, Thread
+from threading import Event
+from time import monotonic
 from typing import Any
 
 from rlvr_lab.errors import InputError
+from rlvr_lab.process import BadMessage, Channel, ChannelClosed, exit_when_closed, spawn
 from rlvr_lab.verifiers.serialize import pack
 
-_LENGTH = struct.Struct("<Q")
 _RAY_RETRIES = 3
 _POLL_SECONDS = 0.1
 
@@ -43,32 +41,20 @@ def in_a_process(
         return f"This node cannot see {Path(log).parent}. The sweep's folder must be on a disk that all nodes share."
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     with Path(log).open("ab") as file:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=file,
-            env=environment,
-            cwd=folder,
-        )
-    with process:
-        assert process.stdin
-        assert process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(_LENGTH.pack(len(packed)) + packed)
-            process.stdin.flush()
-        while process.poll() is None:
-            if (stop or Event()).wait(_POLL_SECONDS):
-                process.kill()
-        os.set_blocking(
-            process.stdout.fileno(), False
-        )  # A process that it left behind may hold the pipe open.
-        said = (process.stdout.read() or b"").decode(errors="replace")
-    if process.returncode < 0:
-        return f"Its process died of signal {-process.returncode}, which is 9 when memory runs out."
-    return (
-        None if process.returncode == 0 else said or f"Its process exited with status {process.returncode}."
-    )
+        worker = spawn(f"{__name__}:_work", env=environment, cwd=folder, stdout=file, stderr=file)
+    reason, stop = "", stop or Event()
+    with worker:
+        with contextlib.suppress(ChannelClosed):
+            worker.channel.send(packed)
+        while (status := worker.process.poll()) is None:
+            if stop.wait(_POLL_SECONDS):
+                worker.kill()
+        # With no wait, as a process that it left behind may hold the channel open.
+        with contextlib.suppress(ChannelClosed, BadMessage, TimeoutError):
+            reason = worker.channel.receive(deadline=monotonic()).decode(errors="replace")
+    if status < 0:
+        return f"Its process died of signal {-status}, which is 9 when memory runs out."
+    return None if status == 0 else reason or f"Its process exited with status {status}."
 
 
 @contextlib.contextmanager
@@ -86,10 +72,8 @@ def locally() -> Iterator[Start]:
 @contextlib.contextmanager
 def on_ray(address: str, needs: list[tuple[float | None, float]]) -> Iterator[Start]:
     """A job whose node is lost starts again on another, from its last checkpoint."""
-    if address.strip() in (
-        "",
-        "local",
-    ):  # Ray would start a cluster, on every interface and with no password.
+    # For these, Ray would start a cluster, on every interface and with no password.
+    if address.strip() in ("", "local"):
         raise InputError(
             "A sweep joins a Ray cluster and starts none. Give its head's HOST:PORT, or leave Ray out."
         )
@@ -131,22 +115,15 @@ def _arguments(job: Job, cpus: float | None) -> tuple[bytes, str, str, int | Non
     return pack(job.work), str(job.log.resolve()), str(Path.cwd()), max(1, int(cpus)) if cpus else None
 
 
-def _main() -> int:
-    """Standard output is kept for the reason of a failure. All else goes to the log."""
-    reason = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace")
-    os.dup2(2, 1)
-    with open(0, "rb", closefd=False) as given:
-        packed = given.read(*_LENGTH.unpack(given.read(_LENGTH.size)))
-    Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+def _work(channel: Channel) -> int:
+    """In the job's process. Only the reason of a failure is sent back. All else goes to the log."""
+    packed = channel.receive()
+    exit_when_closed(channel)
     try:
         pickle.loads(packed)()
     except Exception as error:
         traceback.print_exc()
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-        print(kind + " ".join(str(error).split())[:500], end="", file=reason, flush=True)
+        channel.send((kind + " ".join(str(error).split())[:500]).encode(errors="replace"))
         return 1
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_main())

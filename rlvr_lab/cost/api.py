@@ -247,15 +247,10 @@ def _like(
     wanted = rates.hardware.throughput(size or own_size or _GUESSED_PARAMETERS, rates.count)
     if is_same_kind:
         guess = rates.hardware.throughput(own_size or _GUESSED_PARAMETERS, gpus or 1)
-        throughput: Throughput = for_size(
-            fitted_throughput(tables, Job(**inputs, throughput=guess)), guess, wanted
-        )
-        basis = f"Lengths and throughput were measured in {run.path.name}"
-        basis += (
-            f", and scaled by arithmetic to {_size(size or own_size)}."
-            if wanted != guess and own_size
-            else "."
-        )
+        throughput = for_size(fitted_throughput(tables, Job(**inputs, throughput=guess)), guess, wanted)
+        is_scaled = wanted != guess and own_size
+        scaling = f", and scaled by arithmetic to {_size(size or own_size)}" if is_scaled else ""
+        basis = f"Lengths and throughput were measured in {run.path.name}{scaling}."
     else:
         throughput = wanted
         basis = (

@@ -45,12 +45,9 @@ def read_completion(completion: str, reference: Reference, prompt: str) -> Readi
     completion = completion if reference.label else completion.removeprefix("A: ")
     if not completion:
         return Reading(None, "The completion gives no answer of its own.")
-    claims = _claims(completion)
-    return (
-        _read_claims(completion, claims, reference, prompt)
-        if claims
-        else _read_unmarked(completion, reference, prompt)
-    )
+    if claims := _claims(completion):
+        return _read_claims(completion, claims, reference, prompt)
+    return _read_unmarked(completion, reference, prompt)
 
 
 def _without_echo(completion: str, prompt: str) -> str:
@@ -124,23 +121,18 @@ def _is_denied(completion: str, claim: Claim) -> bool:
 def _read_claim(completion: str, claim: Claim, stop: int, reference: Reference, prompt: str) -> Reading:
     after = completion[claim.end : stop]
     if not claim.text:
-        text = re.sub(r"^\*\*(?=\s)", "", after).strip()
-        return (
-            _read_start(text, reference)
-            if text
-            else Reading(None, "Nothing follows the completion's last marker.")
-        )
+        if text := re.sub(r"^\*\*(?=\s)", "", after).strip():
+            return _read_start(text, reference)
+        return Reading(None, "Nothing follows the completion's last marker.")
     reading = _read_start(claim.text, reference)
     if reading.fault and completion[claim.start] == "<":
-        reading = read_completion(
-            re.sub(r"(?i)</?(?:answer|final_answer|final)>", "", claim.text), reference, prompt
-        )
+        untagged = re.sub(r"(?i)</?(?:answer|final_answer|final)>", "", claim.text)
+        reading = read_completion(untagged, reference, prompt)
     after = _CLOSERS.sub("", after)
     if reading.fault or _is_left_alone(after, reference):
         return reading
-    spelt_out = (
-        reference.label and not _read_start(f"({reading.answer}) {after.lstrip(').: ')}", reference).fault
-    )
+    with_text = f"({reading.answer}) {after.lstrip(').: ')}"
+    spelt_out = reference.label and not _read_start(with_text, reference).fault
     return reading if spelt_out else Reading(reading.answer, _HEDGES)
 
 
@@ -148,12 +140,13 @@ def _read_start(text: str, reference: Reference) -> Reading:
     """The answer with which a text starts. The right one may hold commas, stops or "not", so long cuts go first."""
     text = text.strip()
     reach = min(MAX_REFERENCE_CHARS, 2 * max(map(len, (*reference.texts, *reference.choices.values())))) + 60
+    is_bare_letter = reference.label and not reference.choices
     for rest in dict.fromkeys([text, _LEAD_IN.sub("", text)]):
         cuts = [cut.end() for cut in _CLAUSE_END.finditer(rest[: reach + 10]) if cut.end() <= reach]
         for cut in reversed(cuts[:12]):
             head, after = rest[:cut], rest[cut:]
             if reference.is_right(head):
-                if not reference.choices and reference.label and len(bare(head)) <= 3:
+                if is_bare_letter and len(bare(head)) <= 3:
                     after = _without_option_text(head, after)
                 ended = re.search(r"[.!]\W*$", head) and not (
                     head.count(".") > 1 and re.match(" [a-z]", after)
@@ -162,16 +155,11 @@ def _read_start(text: str, reference: Reference) -> Reading:
                 return Reading(bare(head), "" if alone else _HEDGES)
             if reference.choices and reference.names_an_option(head):
                 return Reading(bare(head), _MISLABELLED if reference.is_mislabelled(head) else _DIFFERS)
-        if (
-            reference.label
-            and not reference.choices
-            and (label := re.match(rf"\**\(?{reference.label}\)\**(?= )", rest))
-        ):
+        if is_bare_letter and (label := re.match(rf"\**\(?{reference.label}\)\**(?= )", rest)):
             alone = _is_left_alone(_without_option_text(label[0], rest[label.end() :]), reference)
             return Reading(reference.label, "" if alone else _HEDGES)
-    first = re.split(r"[.!]\s|\n" if reference.label else r"(?<=\w\w)[.!]\s|\n", rest[:_NEARBY], maxsplit=1)[
-        0
-    ]
+    stop = r"[.!]\s|\n" if reference.label else r"(?<=\w\w)[.!]\s|\n"
+    first = re.split(stop, rest[:_NEARBY], maxsplit=1)[0]
     return Reading(bare(first) or None, _DIFFERS)
 
 

@@ -24,6 +24,9 @@ from rlvr_lab.tasks.spreadsheets import is_saved_csv, read_delimited, read_saved
 from rlvr_lab.tasks.tables import Table, check_size, read_bytes, read_json, read_objects, read_parquet
 from rlvr_lab.tasks.task import Task
 
+TaskSource = str | os.PathLike[str] | Iterable[object]
+"""A name or a path, or else Tasks, dicts, a DataFrame or a Dataset."""
+
 BUILT_IN_COUNT = 200
 BUILT_IN = "terminal"
 """The name of the agent tasks that come with the library."""
@@ -42,7 +45,7 @@ _GYM_PATIENCE = 500
 
 
 def load_tasks(
-    source: str | os.PathLike[str] | Iterable[object],
+    source: TaskSource,
     *,
     fields: Mapping[str, str] | None = None,
     split: str | None = None,

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks.generators import MissingSplit, TooFew
-from rlvr_lab.tasks.load import is_generated, is_hub_id, load_tasks
+from rlvr_lab.tasks.load import TaskSource, is_generated, is_hub_id, load_tasks
 from rlvr_lab.tasks.task import Task
 
 GENERATED_TASKS = 2_000
@@ -62,7 +62,7 @@ def overlap(a: Sequence[Task], b: Sequence[Task]) -> list[Task]:
 
 
 def training_pool(
-    source: Any, *, seed: int, fields: Mapping[str, str] | None, needs: Sequence[str]
+    source: TaskSource, *, seed: int, fields: Mapping[str, str] | None, needs: Sequence[str]
 ) -> list[Task]:
     """All that training may draw on, which is also what a holdout is split from."""
     limit = GENERATED_TASKS if is_generated(source) else None
@@ -74,17 +74,17 @@ def training_pool(
 
 
 def heldout_pool(
-    source: Any, *, limit: int | None, fields: Mapping[str, str] | None, needs: Sequence[str]
+    source: TaskSource, *, limit: int | None, fields: Mapping[str, str] | None, needs: Sequence[str]
 ) -> list[Task]:
     """The test split, if the source has one and names no other. Otherwise the whole source."""
     reading: dict[str, Any] = {"limit": limit, "fields": fields, "needs": needs}
-    if is_generated(source) or (is_hub_id(source) and source.count(":") < 2):
+    if is_generated(source) or (is_hub_id(source) and str(source).count(":") < 2):
         with suppress(MissingSplit):
             return load_tasks(source, split="test", **reading)
     return load_tasks(source, **reading)
 
 
-def source_name(source: Any) -> str:
+def source_name(source: object) -> str:
     """What a run records: a file's name without its folder, an id, or "in memory"."""
     if isinstance(source, Path) or (isinstance(source, str) and Path(source).is_file()):
         return Path(source).name

@@ -248,9 +248,10 @@ def _like(
     if is_same_kind:
         guess = rates.hardware.throughput(own_size or _GUESSED_PARAMETERS, gpus or 1)
         throughput = for_size(fitted_throughput(tables, Job(**inputs, throughput=guess)), guess, wanted)
-        is_scaled = wanted != guess and own_size
-        scaling = f", and scaled by arithmetic to {_size(size or own_size)}" if is_scaled else ""
-        basis = f"Lengths and throughput were measured in {run.path.name}{scaling}."
+        basis = f"Lengths and throughput were measured in {run.path.name}"
+        if wanted != guess and own_size:
+            basis += f", and scaled by arithmetic to {_size(size or own_size)}"
+        basis += "."
     else:
         throughput = wanted
         basis = (

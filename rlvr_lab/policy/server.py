@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import threading
 import warnings
 import weakref
@@ -14,6 +13,7 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.policy.endpoint import Endpoint
 from rlvr_lab.policy.prompts import Examples, as_messages
 from rlvr_lab.policy.protocol import Completion, check_sampling
+from rlvr_lab.settings import Count, Natural, Positive, checked
 from rlvr_lab.tasks import Message, Prompt
 
 if TYPE_CHECKING:
@@ -52,8 +52,11 @@ class ServerPolicy:
     ) -> None:
         if not model:
             raise InputError("Name the model that the server should use.")
-        if concurrency < 1 or retries < 0 or not (timeout is None or 0 < timeout < math.inf):
-            raise InputError("concurrency must be at least 1, retries at least 0, and timeout some seconds.")
+        concurrency, retries = (
+            checked("concurrency", concurrency, Count),
+            checked("retries", retries, Natural),
+        )
+        checked("timeout", timeout, Positive | None)
         self._endpoint = Endpoint.parse(endpoint, api_key, api_key_env)
         self.endpoint, self.model, self.answers_as = self._endpoint.url, str(model), answers_as
         self.concurrency, self.timeout, self.retries = concurrency, timeout, retries

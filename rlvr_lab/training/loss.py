@@ -28,12 +28,12 @@ class Variant:
     scale: bool = True
     """Divide advantages by the standard deviation of the group's rewards."""
     leave_one_out: bool = False
-    """Compare a rollout with the mean of the others, not of the whole group."""
+    """A rollout's baseline is the mean reward of the others, not of the whole group."""
     ratio: Ratio = "token"
-    """One ratio for each token, or one for each rollout: the geometric mean or the product of its tokens'."""
+    """An importance ratio for each token, or one for each rollout: the geometric mean or the product of its tokens'."""
     clip_low: float = 0.2
     clip_high: float = 0.2
-    """A push stops once the ratio is below 1 - clip_low, or above 1 + clip_high."""
+    """The gradient stops once the ratio is below 1 - clip_low, or above 1 + clip_high."""
     beta: float = 0.0
     """The weight of the KL penalty."""
     kl_in_reward: bool = False
@@ -62,7 +62,7 @@ VARIANTS: dict[str, Variant] = {
 def group_advantages(rewards: Tensor, *, scale: bool = True, leave_one_out: bool = False) -> Tensor:
     """How much better each rollout did than the others on the same prompt. `rewards` is (..., group).
 
-    A reward of NaN marks a rollout that could not be scored: it gets 0, and is left out of the comparison.
+    A reward of NaN marks a rollout that could not be scored: it gets 0, and is left out of the baseline.
     """
     if rewards.ndim == 0 or rewards.shape[-1] < 2:
         raise InputError(
@@ -99,7 +99,7 @@ def grpo_loss(
     lengths = mask.sum(-1).clamp(min=1)  # (..., group)
     log_ratio = (logps - old_logps.detach()).where(mask, 0.0)  # (..., group, tokens)
 
-    penalty: Tensor | float = 0.0
+    penalty: Tensor | float = 0.0  # The KL penalty, which keeps the policy near the reference.
     if variant.beta:
         if ref_logps is None:
             raise InputError(f"beta is {variant.beta}, which needs ref_logps. Pass them, or set beta to 0.")
@@ -117,7 +117,7 @@ def grpo_loss(
         log_ratio = (log_ratio.sum(-1) / lengths).unsqueeze(-1)
     elif variant.ratio == "product":
         log_ratio = log_ratio.sum(-1, keepdim=True)
-    ratio = log_ratio.exp()
+    ratio = log_ratio.exp()  # 1 on-policy, where the gradient of `gain` is the plain policy gradient.
     clipped = ratio.clamp(1 - variant.clip_low, 1 + variant.clip_high)
     gain = (ratio * advantages).minimum(clipped * advantages)
 

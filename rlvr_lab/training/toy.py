@@ -1,7 +1,7 @@
 """Two policies small enough to see through, for lessons 01 and 02. Their gradient steps are real.
 
-`ReplyPolicy` picks one of four ready-made replies to a word problem, so it learns which sum to do and never
-how to do it. The token policy is a bare table of weights that writes a reply one token at a time.
+`ReplyPolicy` picks one of four ready-made completions to a word problem, so it learns which sum to do and never
+how to do it. The token policy is a bare table of weights that writes a completion one token at a time.
 """
 
 import random
@@ -81,8 +81,8 @@ class ReplyPolicy:
         self._random = random.Random(seed)
 
     def chances(self, prompt: str) -> list[float]:
-        """The chance of each of the `HABITS` on this question."""
-        return _log_chances(self._rows(prompt)).exp().tolist()
+        """The probability of each of the `HABITS` on this question."""
+        return _log_probabilities(self._rows(prompt)).exp().tolist()
 
     def sample(self, prompt: str, count: int) -> list[int]:
         """Draw `count` attempts, as positions in `HABITS`."""
@@ -91,12 +91,12 @@ class ReplyPolicy:
     def update(
         self, prompt: str, picks: Sequence[int], rewards: Sequence[float], *, learning_rate: float = 4.0
     ) -> None:
-        """One gradient step towards the attempts that earned more than their group's mean."""
+        """One step of REINFORCE, with the group's mean reward as its baseline."""
         if len(picks) != len(rewards):
             raise InputError(f"There are {len(picks)} picks and {len(rewards)} rewards. Give one for each.")
         rows = self._rows(prompt).requires_grad_()
         advantages = group_advantages(torch.tensor(rewards), scale=False)
-        loss = -(advantages * _log_chances(rows)[list(picks)]).mean()
+        loss = -(advantages * _log_probabilities(rows)[list(picks)]).mean()
         (gradient,) = torch.autograd.grad(loss, rows)
         self.weights.update(zip(self.clues(prompt), rows.detach() - learning_rate * gradient, strict=True))
 
@@ -107,14 +107,14 @@ class ReplyPolicy:
         return torch.stack([self.weights.get(clue, zeros) for clue in clues])  # (clues, habits)
 
 
-def _log_chances(rows: Tensor) -> Tensor:
+def _log_probabilities(rows: Tensor) -> Tensor:
     # With the square root, a step moves its own question equally far however many clues that has.
     return (rows.sum(0) / len(rows) ** 0.5).log_softmax(0)
 
 
 @dataclass(frozen=True)
 class Round:
-    """All that happened on one question. `before` and `after` are the chances of the `HABITS` on it."""
+    """All that happened on one question. `before` and `after` are the probabilities of the `HABITS` on it."""
 
     task: Task
     attempts: list[str]
@@ -124,52 +124,52 @@ class Round:
 
 
 def play_round(policy: ReplyPolicy, task: Task, checker: Checker, *, group_size: int = 4) -> Round:
-    """Attempt, check and update once. The key goes to `checker` and nowhere else."""
-    prompt, key = str(task.prompt), str(task.answer)
+    """Attempt, check and update once. The reference answer goes to `checker` and nowhere else."""
+    prompt, reference = str(task.prompt), str(task.answer)
     before, texts = policy.chances(prompt), replies(prompt)
     picks = policy.sample(prompt, group_size)
-    rewards = [float(checker(texts[pick], key)) for pick in picks]
+    rewards = [float(checker(texts[pick], reference)) for pick in picks]
     policy.update(prompt, picks, rewards)
     return Round(task, [texts[pick] for pick in picks], rewards, before, policy.chances(prompt))
 
 
 def accuracy(policy: ReplyPolicy, tasks: Sequence[Task], checker: Checker) -> float:
-    """The mean reward of an attempt. It is exact: with four possible replies, there is no need to sample."""
+    """The mean reward of an attempt. It is exact: with four possible completions, there is no need to sample."""
     if not tasks:
         raise InputError("There are no questions to measure accuracy on. Pass at least one task.")
     return sum(
-        chance * checker(reply, str(task.answer))
+        probability * checker(text, str(task.answer))
         for task in tasks
-        for chance, reply in zip(policy.chances(str(task.prompt)), replies(str(task.prompt)), strict=True)
+        for probability, text in zip(policy.chances(str(task.prompt)), replies(str(task.prompt)), strict=True)
     ) / len(tasks)
 
 
 VOCAB = ("hmm", "so", "7", "12", "<end>")
-_END = VOCAB.index("<end>")  # Nothing follows <end>, so its row of the table is free to start a reply.
+_END = VOCAB.index("<end>")  # Nothing follows <end>, so its row of the table is free to start a completion.
 
 
 def encode(texts: Sequence[str]) -> tuple[Tensor, Tensor]:
     """Padded token ids, and a mask that is false on the padding. Both are (rollouts, tokens)."""
     rows = [text.split() for text in texts]
     if not rows or not all(row and set(row) <= set(VOCAB) for row in rows):
-        raise InputError(f"Cannot encode {texts!r}. Write each reply with only: {' '.join(VOCAB)}")
+        raise InputError(f"Cannot encode {texts!r}. Write each completion with only: {' '.join(VOCAB)}")
     ids = [torch.tensor([VOCAB.index(word) for word in row]) for row in rows]
     tokens = pad_sequence(ids, batch_first=True, padding_value=-1)
     return tokens.where(tokens >= 0, _END), tokens >= 0
 
 
 def token_logps(weights: Tensor, tokens: Tensor) -> Tensor:
-    """Each token's log-probability. `weights[a, b]` scores token b coming straight after token a."""
+    """Each token's log-probability. `weights[a, b]` is the logit of token b coming straight after token a."""
     previous = torch.nn.functional.pad(tokens[..., :-1], (1, 0), value=_END)
     return weights.log_softmax(-1)[previous, tokens]
 
 
 def sample_replies(weights: Tensor, count: int, *, max_tokens: int) -> list[str]:
-    """Write `count` replies with torch's random numbers. Each stops at <end> or at `max_tokens`."""
-    chances = weights.detach().softmax(-1)
+    """Sample `count` completions with torch's random numbers. Each stops at <end> or at `max_tokens`."""
+    probabilities = weights.detach().softmax(-1)
     columns = [torch.full((count,), _END)]
     for _ in range(max_tokens):
-        columns.append(torch.multinomial(chances[columns[-1]], 1).squeeze(1))
+        columns.append(torch.multinomial(probabilities[columns[-1]], 1).squeeze(1))
     rows = torch.stack(columns, dim=1)[:, 1:].tolist()
     ended = (row[: row.index(_END) + 1] if _END in row else row for row in rows)
     return [" ".join(VOCAB[token] for token in row) for row in ended]

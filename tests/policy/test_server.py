@@ -170,6 +170,12 @@ def test_many_bad_prompts_in_a_row_are_not_an_outage():
     assert groups[-1][0].text == "fine"
 
 
+@pytest.mark.parametrize(("name", "value"), [("concurrency", 0), ("retries", -1), ("timeout", float("inf"))])
+def test_a_limit_that_cannot_be_kept_is_named(name, value):
+    with pytest.raises(InputError, match=f"{name} is {value}"):
+        ServerPolicy("http://127.0.0.1:1/v1", "model", **{name: value})
+
+
 def test_concurrency_is_reached_and_not_passed_by_several_threads():
     together, inside, counts = threading.Barrier(3, timeout=120), set(), []
 

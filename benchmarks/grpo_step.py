@@ -3,7 +3,7 @@
 Both start from SmolLM2-135M-Instruct on word problems: 4 prompts x 8 rollouts, 32 tokens, a one-line
 instruction, and a reward of 0.9 for the last number and 0.1 for marking it. Lesson 06's worked example is left
 out, because the fast path reads it once a batch and stock TRL once a rollout, which would flatter us.
-The learning rate is 0, so replies stay as long and as varied as an untrained model's. The optimiser does the
+The learning rate is 0, so completions stay as long and as varied as an untrained model's. The optimiser does the
 same work at any rate. Run it on an idle machine.
 """
 
@@ -44,7 +44,7 @@ def peak_flops() -> float:
 
 
 def floor_seconds(run: Any, steps: Any) -> dict[str, float]:
-    """A step's matrix products alone, at the peak rate: each prompt once, and each reply token once.
+    """A step's matrix products alone, at the peak rate: each prompt once, and each completion token once.
 
     Sampling is the forward pass, so the gradient's floor is the backward pass alone.
     """
@@ -72,10 +72,10 @@ def measure(
 ) -> dict[str, Any]:
     import rlvr_lab
     from rlvr_lab.policy.device import reusing_memory
-    from rlvr_lab.training import preflight as forecast
+    from rlvr_lab.training import preflight
     from rlvr_lab.training.recipes import ANSWER_TEMPLATE
 
-    forecast.GROUPS = 1  # Preflight is not being timed.
+    preflight.GROUPS = 1  # Preflight is not being timed.
     lenient = rlvr_lab.MathVerifier(last_number=True)
     reward = rlvr_lab.weighted(
         {"correct": (lenient, 0.9), "format": (lambda completion: "Answer:" in completion, 0.1)}

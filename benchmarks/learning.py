@@ -14,11 +14,12 @@ from rlvr_lab import LocalPolicy, MathVerifier, Task, train, word_problems
 UNSEEN_TASKS = 100
 
 
-def percent_right(replies: list[str], keys: list[str]) -> dict[str, float]:
-    tasks = [Task(answer=key) for key in keys]
+def percent_right(completions: list[str], references: list[str]) -> dict[str, float]:
+    tasks = [Task(answer=reference) for reference in references]
     readers = {"strict": MathVerifier(), "lenient": MathVerifier(last_number=True)}
     return {
-        name: 100 * sum(s.passed for s in r.batch(replies, tasks)) / len(tasks) for name, r in readers.items()
+        name: 100 * sum(s.passed for s in r.batch(completions, tasks)) / len(tasks)
+        for name, r in readers.items()
     }
 
 
@@ -33,13 +34,13 @@ def measure(seed: int, keep: Path | None) -> dict[str, dict[str, float]]:
         )
         unseen = word_problems(UNSEEN_TASKS, split="unseen")
         how = {name: run.config[name] for name in ("examples", "max_tokens", "seed")}
-        replies = LocalPolicy(run.model).sample([task.prompt for task in unseen], **how)
+        completions = LocalPolicy(run.model).sample([task.prompt for task in unseen], **how)
         return {
             "before": before,
             "after": after,
             "gain": {name: after[name] - before[name] for name in before},
             "after, unseen": percent_right(
-                [reply.text for [reply] in replies], [task.answer for task in unseen]
+                [completion.text for [completion] in completions], [task.answer for task in unseen]
             ),
             "minutes": {"train": minutes, "preflight's estimate": run.info["preflight"]["seconds"] / 60},
         }

@@ -16,7 +16,7 @@ GROUP = 8
 
 def ours(policy: LocalPolicy, prompts: list[str], max_tokens: int, seed: int) -> int:
     groups = policy.sample(prompts, n=GROUP, max_tokens=max_tokens, seed=seed, template=ANSWER_TEMPLATE)
-    return sum(reply.tokens for group in groups for reply in group)
+    return sum(completion.tokens for group in groups for completion in group)
 
 
 def generate(policy: LocalPolicy, prompts: list[str], max_tokens: int, seed: int) -> int:

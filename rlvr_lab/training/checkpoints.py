@@ -1,26 +1,58 @@
-"""Checkpoints that count only once they are whole, and the final model."""
+"""Stopping and resuming: checkpoints that count only once they are whole, and the final model."""
 
+import errno
 import json
 import os
 import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.origin import CARD
+from rlvr_lab.printed import notice
+from rlvr_lab.runs import RunWriter
+from rlvr_lab.runs.folder import STEP_TABLES, read_rows
+from rlvr_lab.training.config import TrainConfig
 
 _WHOLE = "complete"
+_FULL_DISK_BYTES = 2**20
+
+
+def resume_point(run: Path, config: TrainConfig) -> tuple[Path | None, int]:
+    """A run folder's newest whole checkpoint, and the number of steps whose weights are kept."""
+    newest = next(reversed(_whole(run / "checkpoints")), None)
+    done = _updates_in(newest) // config.updates_per_step if newest else 0
+    return newest, config.steps if (run / "model").is_dir() else done
+
+
+def rewind(writer: RunWriter, step: int, config: TrainConfig, heldout: int) -> bool:
+    """Drop what came after `step`, and say whether its held-out point is whole. If not, that is dropped too."""
+    prune(writer.path / "checkpoints", max(config.keep_checkpoints, 1))
+    writer.rewind(step)
+    kept = {
+        table: sum(row["step"] == step for row, _ in read_rows(writer.path / f"{table}.jsonl"))
+        for table in STEP_TABLES
+    }
+    if step and (kept["metrics"], kept["rollouts"]) != (1, config.rollouts_per_step):
+        raise InputError(f"{writer.path} has lost rows from step {step} or before. Restore it from a copy.")
+    if kept["heldout"] != heldout:
+        writer.rewind(step - 1, ["heldout"])
+    if step:
+        notice(f"Resuming after step {step} of {config.steps}.")
+    return kept["heldout"] == heldout
 
 
 def _whole(folder: Path) -> list[Path]:
-    return sorted((mark.parent for mark in folder.glob(f"checkpoint-*/{_WHOLE}")), key=updates_in)
+    return sorted((mark.parent for mark in folder.glob(f"checkpoint-*/{_WHOLE}")), key=_updates_in)
 
 
-def updates_in(checkpoint: Path) -> int:
+def _updates_in(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
-
-
-def latest(folder: Path) -> Path | None:
-    return next(reversed(_whole(folder)), None)
 
 
 def mark_whole(folder: Path, updates: int) -> None:
@@ -62,3 +94,79 @@ def save_model(model: Any, tokenizer: Any, folder: Path, card: dict[str, Any] | 
     _flush(*draft.rglob("*"), draft)
     draft.rename(folder)
     _flush(folder.parent)
+
+
+@contextmanager
+def explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    """torch and safetensors each report one in words of their own."""
+    try:
+        yield
+    except Exception as error:
+        if shutil.disk_usage(folder).free < _FULL_DISK_BYTES or "No space left" in str(error):
+            advice = "The disk is full. Free some space, then repeat the call to resume"
+            raise OSError(errno.ENOSPC, advice, str(folder)) from error
+        raise
+
+
+@contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Ctrl-C takes effect when the block ends."""
+    handler, pressed = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield  # No interrupt is raised here.
+        return
+    signal.signal(signal.SIGINT, lambda *press: pressed.append(press))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        handler(*pressed[0])
+
+
+class LastStep:
+    """Keeps the last finished step when training is interrupted or fails.
+
+    A checkpoint is too large to write at every step. But until a step's first update, the weights and the optimiser
+    are still those of the step before, so they can be saved after the fact. From that update to the end of the step
+    they belong to neither step, and Ctrl-C waits.
+
+    Inside `kept`, call `leave` before each update of the weights and `reach` at the end of each step.
+    """
+
+    def __init__(self) -> None:
+        self._trainer: Any = None
+        self._held = ExitStack()
+        self._is_at_step = self._is_between = False
+
+    @contextmanager
+    def kept(self, trainer: Any, on_save: Callable[[], None]) -> Iterator[None]:
+        """If the block raises, a checkpoint of the last finished step is written first."""
+        with tempfile.TemporaryDirectory() as self._random_state, self._held:
+            self._trainer = trainer
+            try:
+                yield
+            except BaseException:
+                if self._is_at_step:
+                    # If this fails too, as on a full disk, the first error is the one to report.
+                    with interrupts_held(), suppress(Exception):
+                        trainer.save_checkpoint(self._random_state)
+                        on_save()
+                raise
+            finally:
+                self._trainer = None
+
+    def leave(self) -> None:
+        if self._trainer and not self._is_between:
+            self._held.enter_context(interrupts_held())
+            self._is_at_step, self._is_between = False, True
+
+    def reach(self) -> None:
+        if self._trainer:
+            self._trainer.save_random_state(self._random_state)
+            self._is_at_step, self._is_between = True, False
+            self._held.close()
+
+    def saved(self) -> None:
+        """The step has a checkpoint already."""
+        self._is_at_step = False

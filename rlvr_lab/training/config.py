@@ -1,25 +1,22 @@
-"""A run's settings, in the user's terms, and the batch arithmetic that turns them into TRL's."""
+"""A run's settings, in the user's terms, and the batch arithmetic that follows from them.
 
-import math
-from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
-from numbers import Integral, Real
-from typing import Any
+`train` says what each setting means. Those with no default here come from a profile's recipe (recipes.py).
+"""
 
+import random
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from rlvr_lab.environments import Sampling
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy.prompts import Examples, as_messages
+from rlvr_lab.settings import Amount, Count, Natural, Seed, between, check_fields
 from rlvr_lab.tasks import Message, Task
 
-LOSSES = ("grpo", "dr_grpo", "dapo", "gspo")
-_CHOICES = {"loss": LOSSES, "engine": ("auto", "trl"), "vllm": (None, "none", "colocate", "server")}
-_LEAST = {
-    "group_size": 2,
-    "seed": 0,
-    "lora_rank": 0,
-    "eval_every": 0,
-    "keep_checkpoints": 0,
-    "warmup_steps": 0,
-}
+Loss = Literal["grpo", "dr_grpo", "dapo", "gspo"]
+Engine = Literal["auto", "trl"]
+Vllm = Literal["none", "colocate", "server"]
+
 MAX_PROMPTS = 10_000_000
 MAY_CHANGE_ON_RESUME = ("micro_batch", "checkpoint_every", "keep_checkpoints")
 """The cures for running out of memory or disk. None of them changes what is learned."""
@@ -27,68 +24,41 @@ MAY_CHANGE_ON_RESUME = ("micro_batch", "checkpoint_every", "keep_checkpoints")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """A step samples one batch of `prompts_per_step` x `group_size` rollouts, and learns from it."""
+    """A step samples one batch of `prompts_per_step` x `group_size` rollouts, and learns from it.
+
+    It cuts the batch into `updates_per_batch` minibatches and goes through them `passes` times, with an update of
+    the weights after each. Only a step's first update is on-policy.
+    """
 
     model: str
-    steps: int
-    prompts_per_step: int
-    group_size: int
-    max_tokens: int
-    learning_rate: float
-    updates_per_batch: int = 1
-    """Cut each batch into this many minibatches, and update the weights after each."""
-    passes: int = 1
-    """Go through each batch this many times."""
-    temperature: float = 1.0
-    loss: str = "dapo"
-    beta: float = 0.0
-    """The weight of the KL penalty. Above 0 it costs a second copy of the model, except with LoRA."""
-    warmup_steps: int = 0
+    steps: Count
+    prompts_per_step: Count
+    group_size: Annotated[int, between(2, 10**9)]  # An advantage compares a rollout with others.
+    max_tokens: Count
+    learning_rate: Amount
+    updates_per_batch: Count = 1
+    passes: Count = 1
+    temperature: Amount = 1.0
+    loss: Loss = "dapo"
+    beta: Amount = 0.0
+    warmup_steps: Natural = 0
     decay: bool = False
-    """Lower the learning rate in a straight line, to 0 at the last step."""
-    lora_rank: int = 0
-    """0 trains all the weights."""
+    lora_rank: Natural = 0
     system: str | None = None
     template: str | None = None
     examples: Examples = ()
-    """Worked examples, as (question, reply) pairs, shown before every question."""
-    seed: int = 0
-    eval_every: int = 0
-    """Steps between held-out points. The first and the last are always taken."""
-    checkpoint_every: int = 10
-    keep_checkpoints: int = 1
-    """0 keeps one while training and none afterwards."""
+    seed: Seed = 0
+    eval_every: Natural = 0
+    checkpoint_every: Count = 10
+    keep_checkpoints: Natural = 1
     device: str | None = None
-    engine: str = "auto"
-    """`auto` uses the fast path where that is exact. `trl` always uses stock TRL."""
-    micro_batch: int = 8
-    """The most rollouts in one of stock TRL's forward passes. It changes memory, not results."""
-    vllm: str | None = None
+    engine: Engine = "auto"
+    micro_batch: Count = 8
+    vllm: Vllm | None = None
     trl_options: dict[str, Any] = field(default_factory=dict)
-    """Further arguments of TRL's GRPOConfig."""
 
     def __post_init__(self) -> None:
-        for name, kind in ((f.name, f.type) for f in fields(self)):
-            value = getattr(self, name)
-            if kind is int:
-                least = _LEAST.get(name, 1)
-                if (
-                    isinstance(value, bool)
-                    or not isinstance(value, Integral)
-                    or not least <= int(value) < 2**32
-                ):
-                    raise InputError(
-                        f"{name} is {value!r}. Give a whole number from {least} to {2**32 - 1:,}."
-                    )
-                object.__setattr__(self, name, int(value))
-            elif kind is float:
-                if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                    raise InputError(f"{name} is {value!r}. Give a number that is 0 or more.")
-                object.__setattr__(self, name, float(value))
-            elif name in _CHOICES and value not in _CHOICES[name]:
-                raise InputError(f"{name} is {value!r}. Choose from: {', '.join(map(str, _CHOICES[name]))}.")
-            elif name != "examples" and not isinstance(value, dict if name == "trl_options" else kind):  # type: ignore[arg-type]
-                raise InputError(f"{name} is {value!r}. Give a {getattr(kind, '__name__', 'str')}.")
+        check_fields(self, skip=["examples"])
         if self.vllm == "none":  # How a command line says None.
             object.__setattr__(self, "vllm", None)
         if self.temperature == 0:
@@ -99,12 +69,20 @@ class TrainConfig:
             raise InputError(
                 f"steps x prompts_per_step is past the limit of {MAX_PROMPTS:,}. Lower one of them."
             )
-        self.messages(Task())
-        self.rollouts_per_update(processes=1)
+        self.messages(Task())  # Checks the template and the examples.
+        self.rollouts_per_update(processes=1)  # Checks that the batch divides.
 
     def messages(self, task: Task) -> list[Message]:
-        """Everything that the policy is shown for a task."""
+        """Everything that the policy is shown for a one-turn task."""
         return as_messages(task.prompt, system=self.system, template=self.template, examples=self.examples)
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        return self.trl_options.get("chat_template_kwargs") or {}
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.max_tokens, self.temperature, self.chat_template_kwargs)
 
     @property
     def rollouts_per_step(self) -> int:
@@ -135,9 +113,10 @@ class TrainConfig:
             f"{self.steps} {make} {self.steps * self.rollouts_per_step:,} rollouts."
         )
 
-
-def check_setting_names(settings: dict[str, Any]) -> None:
-    known = [f.name for f in fields(TrainConfig)]
-    for name in settings.keys() - known:
-        close = get_close_matches(name, known)
-        raise InputError(f"There is no setting {name!r}. Choose from: {', '.join(close or known)}.")
+    def schedule(self, tasks: int) -> list[int]:
+        """Which of so many tasks fills each place of each step. They are reshuffled every time they run out."""
+        rng, order = random.Random(self.seed), list(range(tasks))
+        places = self.steps * self.prompts_per_step
+        while len(order) < places:
+            order += rng.sample(range(tasks), tasks)
+        return order[:places]

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.tasks import Task, load_tasks
-from rlvr_lab.training.arguments import GENERATED_TASKS
+from rlvr_lab.tasks.splits import GENERATED_TASKS
 from rlvr_lab.training.recipes import (
     ANSWER_TEMPLATE,
     OWN_TASK_TOKENS,
@@ -57,11 +57,7 @@ def set_up(
     recipe = RECIPES[profile]
     own = {"max_tokens": OWN_TASK_TOKENS} if profile == "laptop" and any(sources.values()) else {}
     chosen = recipe.settings | own | {name: value for name, value in settings.items() if value is not None}
-    chosen |= {
-        "profile": profile,
-        "seed": seed,
-        "keep_checkpoints": 0,
-    }
+    chosen |= {"profile": profile, "seed": seed, "keep_checkpoints": 0}
     named = (_GPU_SOURCES if profile == "gpu" else {}) | {split: s for split, s in sources.items() if s}
 
     size = recipe.heldout if test_size is None else test_size
@@ -73,9 +69,8 @@ def set_up(
         for split, count in sizes.items()
     }
     examples = list(WORKED_EXAMPLES)
-    if (
-        "train" in named
-    ):  # A published set has no dev split, so that and the examples come out of its train split.
+    if "train" in named:
+        # A published set has no dev split, so that and the examples come out of its train split.
         pool, spare = tasks["train"], sizes["dev"] + _MOST_EXAMPLES
         tasks["dev"], tasks["train"] = pool[_MOST_EXAMPLES:spare], pool[spare:]
         examples = [

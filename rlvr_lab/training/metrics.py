@@ -1,46 +1,72 @@
-"""Named alerts, read off a run's metrics. They report, and never stop a run."""
+"""The metrics of a batch of rollouts, and the alerts that are read off a run's. Alerts never stop a run."""
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
-from numbers import Real
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from rlvr_lab.errors import InputError
+from pydantic import Field
+
+from rlvr_lab.environments import Row
+from rlvr_lab.settings import Count, check_fields
+
+Threshold = Annotated[float, Field(ge=0, allow_inf_nan=True)]  # Infinity turns some alerts off.
+
+
+def batch_metrics(rows: Sequence[Row], group_size: int) -> Row:
+    """Unscored rollouts are counted in `unscored`, and left out of everything that rests on a reward."""
+    scored = [row for row in rows if row["reward"] is not None]
+    groups = [[row["reward"] for row in rows[i : i + group_size]] for i in range(0, len(rows), group_size)]
+    parts = defaultdict(list)
+    for row in scored:
+        for name, reward in row.get("parts", {}).items():
+            parts[f"reward/{name}"].append(reward)
+    return {
+        "reward": fmean(row["reward"] for row in scored) if scored else None,
+        **{name: fmean(rewards) for name, rewards in parts.items()},
+        "passed": fmean(row["status"] == "pass" for row in scored) if scored else None,
+        "unscored": 1 - len(scored) / len(rows),
+        "exceptions": sum(bool(row.get("exception")) for row in rows),
+        "uniform_groups": fmean(len(set(group) - {None}) < 2 for group in groups),
+        "group_rewards": groups,
+        "length": fmean(row["tokens"] for row in rows),
+        "truncated": fmean(row["truncated"] for row in rows),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Thresholds:
-    """When each alert fires. "Lately" is the last `window` steps, and "at first" is the first `window`."""
+    """When each alert fires.
 
-    window: int = 5
-    saturated: float = 0.97
-    """This share of rollouts passes in the latest two steps..."""
-    saturated_from: float = 0.5
-    """...and less than this share did, at most `window` steps before them."""
-    no_signal: float = 0.95
-    """This share of groups has been uniform lately."""
-    format_rise: float = 0.4
-    """A part named `format` has gained this much..."""
-    correct_rise: float = 0.05
-    """...and no other part has gained this much."""
-    entropy_collapse: float = 0.05
-    """Entropy has fallen below this fraction of what it was at first."""
-    runaway_length: float = 2.0
-    """Replies have grown to this many times their first length..."""
-    truncated_rise: float = 0.4
-    """...or the share that hits the token limit has grown by this much."""
-    unscored: float = 0.1
-    """This share of the latest step's rollouts was an `error`."""
+    Args:
+        window: "Lately" is the last so many steps, and "at first" is the first so many.
+        saturated: The alert of that name needs this share of rollouts to pass in the latest two steps.
+        saturated_from: It also needs less than this share to have passed, at most `window` steps before them.
+        no_signal: This share of groups has been uniform lately.
+        format_rise: `format_only` needs the reward's part named `format` to have gained this much.
+        correct_rise: It also needs no other part to have gained this much.
+        entropy_collapse: Entropy has fallen below this fraction of what it was at first.
+        runaway_length: Completions have grown to this many times their first length.
+        truncated_rise: `runaway_length` also fires when the share that hits the token limit has grown by this much.
+        unscored: This share of the latest step's rollouts was an `error`.
+    """
+
+    window: Count = 5
+    saturated: Threshold = 0.97
+    saturated_from: Threshold = 0.5
+    no_signal: Threshold = 0.95
+    format_rise: Threshold = 0.4
+    correct_rise: Threshold = 0.05
+    entropy_collapse: Threshold = 0.05
+    runaway_length: Threshold = 2.0
+    truncated_rise: Threshold = 0.4
+    unscored: Threshold = 0.1
 
     def __post_init__(self) -> None:
-        for name in (f.name for f in fields(self)):
-            if not isinstance(value := getattr(self, name), Real) or not float(value) >= 0:
-                raise InputError(f"The threshold {name} is {value!r}. Give a number that is 0 or more.")
-        if not isinstance(self.window, int) or self.window < 1:
-            raise InputError(f"The window is {self.window!r}. Give a whole number of steps, 1 or more.")
+        check_fields(self)
 
 
 def alerts(history: Sequence[Mapping[str, Any]], thresholds: Thresholds | None = None) -> dict[str, str]:
@@ -87,8 +113,8 @@ def _alerts(history: Sequence[Mapping[str, Any]], limit: Thresholds) -> Iterator
     if length >= limit.runaway_length * first or cut - first_cut >= limit.truncated_rise:
         yield (
             "runaway_length",
-            f"Replies grew from {first:.0f} to {length:.0f} tokens, and {cut:.0%} hit the limit. "
-            "Check whether the reward pays for length.",
+            f"Completions grew from {first:.0f} to {length:.0f} tokens, and {cut:.0%} hit the limit. "
+            "Check whether the reward favours length.",
         )
 
 

@@ -1,18 +1,21 @@
-"""Preflight: sample a few groups, and say whether a run can learn and what it will take."""
+"""Preflight: sample a few groups, and say whether a run can learn, how long it will take and in how much memory."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from rlvr_lab.cost import Bill, cost
+from rlvr_lab.cost import Bill, cost, load_prices, usage
 from rlvr_lab.cost.bill import duration
-from rlvr_lab.cost.job import Throughput
+from rlvr_lab.cost.job import Job, Throughput
+from rlvr_lab.environments import Environment, Rollout, Row
 from rlvr_lab.errors import InputError
 from rlvr_lab.printed import Printed
-from rlvr_lab.training import pacing
-from rlvr_lab.training.arguments import Plan
+from rlvr_lab.runs.meter import Meter, Used
 from rlvr_lab.training.config import TrainConfig
-from rlvr_lab.training.rollouts import Row, describe
+from rlvr_lab.training.metrics import batch_metrics
+from rlvr_lab.training.rollouts import sample_rollouts
 
 if TYPE_CHECKING:
     from rlvr_lab.policy.local import LocalPolicy
@@ -39,7 +42,7 @@ class Preflight(Printed):
     batch: str
     engine: str
     seconds: float
-    """The whole run, at the pace of its first step."""
+    """The whole run, at the speed of its first step."""
     memory_gb: float
     can_learn: bool | None
     """None if no signal was seen, in a run too short to tell."""
@@ -47,22 +50,23 @@ class Preflight(Printed):
     job: dict[str, Any] = field(default_factory=dict)
     """The run as inputs of `cost`, with the lengths and the grading time that were seen."""
     pace: dict[str, Any] = field(default_factory=dict)
+    """The fields of the `Throughput` that was measured."""
 
     def bill(self, **inputs: Any) -> Bill:
-        """The run, at this machine's pace or at that of a run named by `like`. `inputs` are those of `cost`."""
+        """The run, at this machine's throughput or that of a run named by `like`. `inputs` are those of `cost`."""
         if not self.job:
             raise InputError("This preflight kept no measurements. Run `preflight` again.")
-        pace: dict[str, Any] = {} if inputs.get("like") else {"pace": Throughput(**self.pace)}
-        return cost(**self.job | pace | inputs)
+        measured: dict[str, Any] = {} if inputs.get("like") else {"throughput": Throughput(**self.pace)}
+        return cost(**self.job | measured | inputs)
 
     def __repr__(self) -> str:
         readable = "" if self.readable is None else f"{self.readable:.0%} hold a readable answer, "
         lines = [
             f"Preflight, from {self.groups} groups ({self.rollouts} rollouts):",
-            f"  Replies  {self.truncated:.0%} hit the token limit, {readable}{self.passed:.0%} pass.",
+            f"  Samples  {self.truncated:.0%} hit the token limit, {readable}{self.passed:.0%} pass.",
             f"  Signal   {self.mixed:.0%} of groups have mixed rewards. Only those teach.",
             f"  Batch    {self.batch}",
-            f"  Cost     Roughly {duration(self.seconds)} at this pace, and {self.memory_gb:.1f} GB, on {self.engine}.",
+            f"  Cost     Roughly {duration(self.seconds)} at this rate, and {self.memory_gb:.1f} GB, on {self.engine}.",
         ]
         return "\n".join([*lines, *(f"  WARNING  {warning}" for warning in self.warnings)])
 
@@ -71,24 +75,29 @@ class CannotLearn(RuntimeError):
     """Preflight found no signal, and `strict` was set."""
 
 
-def forecast(plan: Plan, policy: "LocalPolicy", stock_reason: str | None) -> Preflight:
-    config = plan.config
-    tasks = [plan.tasks[index] for index in plan.schedule()[:MOST_GROUPS]]
-    fast = stock_reason is None
-    rows, job, pace = pacing.rehearse(plan, policy, tasks[:GROUPS], fast=fast)
-    seen, is_too_short = describe(rows, config.group_size), len(tasks) < FEWEST_GROUPS
+def run_preflight(
+    config: TrainConfig, environment: Environment, policy: "LocalPolicy", stock_reason: str | None
+) -> Preflight:
+    """`stock_reason` says why the run cannot take the fast path, if it cannot."""
+    tasks = [environment.tasks[index] for index in config.schedule(len(environment.tasks))[:MOST_GROUPS]]
+    sample = partial(sample_rollouts, policy, environment, sampling=config.sampling, n=config.group_size)
+    fast, meter = stock_reason is None, Meter()
+    first = sample(tasks[:GROUPS], seed=config.seed)
+    job, throughput = _cost_inputs(config, environment, policy, first, meter.lap(), fast=fast)
+
+    rows = [each.row() for each in first]
+    seen, is_too_short = batch_metrics(rows, config.group_size), len(tasks) < FEWEST_GROUPS
     waiting = tasks[GROUPS:] if len(tasks) >= GROUPS else tasks * (not is_too_short)
     while waiting and seen["uniform_groups"] == 1 and seen["unscored"] < 1:
-        afresh = replace(plan, config=replace(config, seed=(config.seed + len(rows)) % 2**32))
-        rows += afresh.sample(policy, waiting[:GROUPS], n=config.group_size)
-        seen, waiting = describe(rows, config.group_size), waiting[GROUPS:]
+        rows += [each.row() for each in sample(waiting[:GROUPS], seed=(config.seed + len(rows)) % 2**32)]
+        seen, waiting = batch_metrics(rows, config.group_size), waiting[GROUPS:]
     says_what_it_read = any(row["extracted"] is not None or row["status"] == "no_answer" for row in rows)
     readable = sum(map(_is_readable, rows)) / len(rows) if says_what_it_read else None
     mixed = 1 - seen["uniform_groups"]
 
     # An episode's context holds its commands' output too.
     longest = max(row.get("context") or row["prompt_tokens"] + config.max_tokens for row in rows)
-    memory = _bytes(plan.config, policy.model, longest, fast=fast)
+    memory = _memory_needed(config, policy.model, longest, fast=fast)
     warnings = []
     is_unknown = not mixed and is_too_short and seen["unscored"] < 1 and config.learning_rate > 0
     if is_unknown:
@@ -102,10 +111,11 @@ def forecast(plan: Plan, policy: "LocalPolicy", stock_reason: str | None) -> Pre
     elif seen["unscored"]:
         warnings.append(f"{seen['unscored']:.0%} of rollouts could not be scored: {_commonest_fault(rows)}")
     if crashed := [row for row in rows if row["reward"] is not None and row.get("exception")]:
-        paid = crashed[0]["reward"] > min(row["reward"] for row in rows if row["reward"] is not None)
+        outranks = crashed[0]["reward"] > min(row["reward"] for row in rows if row["reward"] is not None)
         warnings.append(
             f"The reward function raised on {len(crashed) / len(rows):.0%} of rollouts: {crashed[0]['detail']}"
-            + " That outranks some scored replies, so crashing pays. Declare a reward_range." * paid
+            + " That outranks some scored completions, so crashing is rewarded. Declare a reward_range."
+            * outranks
         )
     if config.learning_rate == 0:
         warnings.insert(0, "THIS SET-UP CANNOT LEARN: the learning rate is 0.")
@@ -121,12 +131,12 @@ def forecast(plan: Plan, policy: "LocalPolicy", stock_reason: str | None) -> Pre
         mixed=mixed,
         batch=config.batch_arithmetic(),
         engine=f"stock TRL ({stock_reason})" if stock_reason else "the fast path",
-        seconds=cost(**job, pace=pace).seconds,
+        seconds=cost(**job, throughput=throughput).seconds,
         memory_gb=memory / 1e9,
         can_learn=None if is_unknown else mixed > 0 and config.learning_rate > 0,
         warnings=warnings,
         job=job,
-        pace=asdict(pace),
+        pace=asdict(throughput),
     )
 
 
@@ -154,10 +164,85 @@ def _why_uniform(rows: list[Row], seen: Row, readable: float | None, max_tokens:
         )
     if seen["passed"] == 0:
         return "No rollout was right. Use easier tasks, larger groups, or partial credit."
-    return "Each task always gets the same reward. Raise the temperature, or check that the reward reads the reply."
+    return "Each task always gets the same reward. Raise the temperature, or check that the reward reads the text."
 
 
-def _bytes(config: TrainConfig, model: Any, longest: int, *, fast: bool) -> float:
+def _cost_inputs(
+    config: TrainConfig,
+    environment: Environment,
+    policy: "LocalPolicy",
+    rollouts: list[Rollout],
+    used: Used,
+    *,
+    fast: bool,
+) -> tuple[dict[str, Any], Throughput]:
+    """The whole run as inputs of `cost`, and this machine's throughput, from a few groups and their usage."""
+    from rlvr_lab.policy.attention import common_length
+
+    rows, size = [each.row() for each in rollouts], config.group_size
+    if environment.single_turn:
+        sampling = used["seconds"] - sum(each.state.seconds.get("grading", 0) for each in rollouts)
+    else:  # Episodes run commands and are graded side by side, so only the model's seconds add up.
+        sampling = sum(each.state.seconds["model"] for each in rollouts)
+    prompts = [policy.encode(policy.render(environment.prompt(each.state.task))) for each in rollouts[::size]]
+    seen = usage.lengths([rows])
+    seen |= usage.grading(
+        len(rows), seen["turns"], used["seconds"] - sampling, used.get("sandbox_seconds", 0)
+    )
+    seen |= {"group_size": size, "cache": environment.single_turn}
+    seen["novelty"] = usage.novelty(rows) if fast else 1.0
+    seen["shared_tokens"] = min(common_length(min(prompts), max(prompts)), seen["prompt_tokens"])
+    guess = _computed_throughput(config, policy.model, records_activations=fast and environment.single_turn)
+    throughput = usage.fit_sampling(Job(**seen, prompts=len(prompts), throughput=guess), sampling)
+
+    mixed = 1 - batch_metrics(rows, size)["uniform_groups"]
+    return seen | {
+        "prompts": config.prompts_per_step,
+        "steps": config.steps,
+        "updates": config.updates_per_step,
+        # The fast path reads each question once a group, and only the groups that teach.
+        "packed": fast,
+        "teaching": mixed if fast and not config.beta else 1.0,
+        "heldout_tasks": len(environment.heldout),
+        "heldout_every": config.eval_every,
+        "checkpoint_every": config.checkpoint_every,
+        "hardware": _hardware(policy.model),
+    }, throughput
+
+
+def _hardware(model: Any) -> str:
+    return "h100" if model.device.type == "cuda" else "laptop"
+
+
+def _computed_throughput(config: TrainConfig, model: Any, *, records_activations: bool) -> Throughput:
+    """No gradient is taken here, so its time comes from a count of operations and a timed matrix product."""
+    from rlvr_lab.policy.decoding import is_plain_llama
+
+    hardware = replace(load_prices().hardware[_hardware(model)], teraflops=_flops(model.device) / 1e12)
+    rates = hardware.throughput(model.num_parameters())
+    # In forward passes. Backward is two, or one when the weights are frozen under LoRA.
+    passes: float = config.passes * (2 if config.lora_rank else 3)
+    passes += (config.beta > 0) + (config.updates_per_step > 1)
+    # With cached activations, the first update's forward pass was made in sampling.
+    passes -= (records_activations and is_plain_llama(model)) / config.updates_per_batch
+    return replace(rates, trained_token=passes * rates.token, update=rates.update * (not config.lora_rank))
+
+
+def _flops(device: Any) -> float:
+    import torch
+
+    from rlvr_lab.policy.matmul import matmul
+
+    size = 1024 if device.type == "cpu" else 4096
+    matrix, times = torch.ones(size, size, device=device), []
+    for _ in range(4):
+        start = perf_counter()
+        matmul(matrix, matrix)[0, 0].item()
+        times.append(perf_counter() - start)
+    return 0.7 * 2 * size**3 / min(times)  # A transformer's smaller products reach about 70% of a square one.
+
+
+def _memory_needed(config: TrainConfig, model: Any, longest: int, *, fast: bool) -> float:
     from rlvr_lab.policy.attention import PACK_TOKENS
 
     shape = model.config.get_text_config()

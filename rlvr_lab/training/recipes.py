@@ -46,11 +46,12 @@ _GPU = {
     "checkpoint_every": 25,
 }
 EPISODES: dict[str, dict[str, Any]] = {
-    "smoke": {"max_turns": 2, "max_tokens": 24},
-    "laptop": {"max_turns": 4, "max_tokens": 48, "steps": 10, "prompts_per_step": 4},
-    "gpu": {"max_turns": 10, "max_tokens": 256, "prompts_per_step": 8},
+    "smoke": {"max_tokens": 24},
+    "laptop": {"max_tokens": 48, "steps": 10, "prompts_per_step": 4},
+    "gpu": {"max_tokens": 256, "prompts_per_step": 8},
 }
-"""What differs on agent tasks, where `max_tokens` is for each reply."""
+"""What differs on agent tasks, where `max_tokens` is for each turn."""
+MAX_TURNS = {"smoke": 2, "laptop": 4, "gpu": 10}
 RECIPES = {
     "smoke": Recipe("word_problems", 4, ANSWER_TEMPLATE, _SMOKE),
     "laptop": Recipe("word_problems", 200, ANSWER_TEMPLATE, _LAPTOP),

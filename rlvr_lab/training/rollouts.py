@@ -1,19 +1,17 @@
-"""Rows of rollouts, and the figures that describe a batch of them."""
+"""Scored rollouts for a run: those that TRL sampled, and those of preflight and the held-out points."""
 
 import time
-from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation.attempts import Row as Row
-from rlvr_lab.evaluation.attempts import scored_rows
-from rlvr_lab.policy import Completion
+from rlvr_lab.environments import Environment, Rollout, Row, Sampling
+from rlvr_lab.environments.rollout import group_sampler, rollout, score_completions
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.printed import printable
 from rlvr_lab.tasks import Task
-from rlvr_lab.training.config import TrainConfig
-from rlvr_lab.verifiers import Verifier
+from rlvr_lab.training.episodes import token_rollouts
+from rlvr_lab.verifiers.usage import spend
 
 if TYPE_CHECKING:
     from rlvr_lab.policy.local import LocalPolicy
@@ -21,17 +19,45 @@ if TYPE_CHECKING:
 RETRY_SECONDS = (1, 4)
 
 
-def score_with_retries(
-    completions: Sequence[Completion], tasks: Sequence[Task], verifier: Verifier
-) -> list[Row]:
-    """The whole batch is scored again after a passing fault, as a reward may be relative to its group."""
-    rows = scored_rows(completions, tasks, verifier)
+def sample_rollouts(
+    policy: "LocalPolicy",
+    environment: Environment,
+    tasks: Sequence[Task],
+    sampling: Sampling,
+    *,
+    seed: int,
+    n: int = 1,
+) -> list[Rollout]:
+    """A group of `n` for each task, sampled and scored as in training."""
+    repeated = [task for task in tasks for _ in range(n)]
+    if environment.single_turn:
+        sampler = group_sampler(policy, sampling, n=n, seed=seed)
+        return _retry_scoring(environment, rollout(sampler, environment, repeated))
+    rollouts = [each.rollout for each in token_rollouts(policy, environment, repeated, sampling, seed)]
+    spend(sandbox_seconds=sum(each.row()["sandbox_seconds"] for each in rollouts))
+    return rollouts
+
+
+def score_sampled(
+    policy: "LocalPolicy", environment: Environment, tasks: Sequence[Task], sampled: list[list[int]]
+) -> list[Rollout]:
+    """Score the completions that TRL hands to a reward function, as token ids."""
+    distinct = {task.id: task for task in tasks}
+    prompts = {name: policy.encode(policy.render(environment.prompt(t))) for name, t in distinct.items()}
+    completions = policy.decode([prompts[task.id] for task in tasks], sampled)
+    return _retry_scoring(environment, score_completions(environment, tasks, completions))
+
+
+def _retry_scoring(environment: Environment, rollouts: list[Rollout]) -> list[Rollout]:
+    """The whole batch is scored again after a transient fault, as a reward may be relative to its group."""
+    tasks = [each.state.task for each in rollouts]
+    completions = [each.state.completions[-1] for each in rollouts]
     for seconds in RETRY_SECONDS:
-        if any(row.get("retry") for row in rows):
+        if any(each.score.retry for each in rollouts):
             time.sleep(seconds)
-            again = scored_rows(completions, tasks, verifier)
-            rows = [new if old.get("retry") else old for old, new in zip(rows, again, strict=True)]
-    return rows
+            pairs = zip(rollouts, score_completions(environment, tasks, completions), strict=True)
+            rollouts = [replace(old, score=new.score) if old.score.retry else old for old, new in pairs]
+    return rollouts
 
 
 def stop_on_outage(rows: Sequence[Row], what: str, *, tolerated: float) -> None:
@@ -39,42 +65,7 @@ def stop_on_outage(rows: Sequence[Row], what: str, *, tolerated: float) -> None:
     if len(lost := [row for row in rows if row.get("retry")]) > tolerated * len(rows):
         raise InputError(
             f"Training stopped: {len(lost)} of {len(rows)} {what} have no score, through a fault that may pass "
-            f"({printable(' '.join(lost[0]['detail'].split()).rstrip('.'))}). Repeat the call to resume, "
-            "or add --accept-unscored (accept_unscored=True) to go on without them."
+            f"({printable(' '.join(lost[0]['detail'].split()).rstrip('.'))}). Repeat the call to resume, or add ",
+            Argument("accept_unscored=True", "--accept-unscored"),
+            " to go on without them.",
         )
-
-
-def sample_rows(
-    policy: "LocalPolicy", tasks: Sequence[Task], verifier: Verifier, config: TrainConfig, *, n: int = 1
-) -> list[Row]:
-    """Sample and score under the run's own prompt, limit and temperature, without training."""
-    groups = policy.sample(
-        [config.messages(task) for task in tasks],
-        n=n,
-        max_tokens=config.max_tokens,
-        temperature=config.temperature,
-        seed=config.seed,
-    )
-    completions = [completion for group in groups for completion in group]
-    return score_with_retries(completions, [task for task in tasks for _ in range(n)], verifier)
-
-
-def describe(rows: Sequence[Row], group_size: int) -> Row:
-    """Unscored rollouts are counted in `unscored`, and left out of everything that rests on a reward."""
-    scored = [row for row in rows if row["reward"] is not None]
-    groups = [[row["reward"] for row in rows[i : i + group_size]] for i in range(0, len(rows), group_size)]
-    parts = defaultdict(list)
-    for row in scored:
-        for name, reward in row.get("parts", {}).items():
-            parts[f"reward/{name}"].append(reward)
-    return {
-        "reward": fmean(row["reward"] for row in scored) if scored else None,
-        **{name: fmean(rewards) for name, rewards in parts.items()},
-        "passed": fmean(row["status"] == "pass" for row in scored) if scored else None,
-        "unscored": 1 - len(scored) / len(rows),
-        "exceptions": sum(bool(row.get("exception")) for row in rows),
-        "uniform_groups": fmean(len(set(group) - {None}) < 2 for group in groups),
-        "group_rewards": groups,
-        "length": fmean(row["tokens"] for row in rows),
-        "truncated": fmean(row["truncated"] for row in rows),
-    }

@@ -1,36 +1,91 @@
-"""`train` and `preflight`. Bad input is refused here, before the seconds that it takes to import torch."""
+"""One training run, top to bottom: settle the arguments, preflight, audit the reward, and hand over to TRL.
+
+Bad input is refused before the seconds that it takes to import torch, so what needs torch is imported late.
+With several processes each runs all of this, and the first one writes the run folder.
+"""
 
 import gc
+import inspect
+import os
+import sys
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from rlvr_lab.errors import InputError, whole_number
-from rlvr_lab.evaluation.plan import count_overlap
-from rlvr_lab.policy.hub import check_model
+from rlvr_lab.environments import Environment
+from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.gate import audit_reward
+from rlvr_lab.evaluation.origin import count_overlap
+from rlvr_lab.evaluation.result import not_countable
+from rlvr_lab.policy.device import reusing_memory
+from rlvr_lab.policy.hub import check_model, no_progress_bars
+from rlvr_lab.policy.prompts import Examples
+from rlvr_lab.printed import notice
 from rlvr_lab.runs import Run, RunWriter, load_run
+from rlvr_lab.runs.digests import weights_digest
 from rlvr_lab.sandbox import Sandbox
-from rlvr_lab.training.arguments import plan_for
-from rlvr_lab.training.config import MAY_CHANGE_ON_RESUME
-from rlvr_lab.training.launch import in_processes
+from rlvr_lab.settings import between, checked, checks_names, meanings
+from rlvr_lab.training.arguments import AUTO, TaskSource, describe_run, resolve
+from rlvr_lab.training.checkpoints import explaining_a_full_disk
+from rlvr_lab.training.config import MAY_CHANGE_ON_RESUME, Engine, Loss, TrainConfig, Vllm
+from rlvr_lab.training.launch import in_processes, join_processes
 from rlvr_lab.training.metrics import Thresholds
-from rlvr_lab.training.preflight import Preflight
+from rlvr_lab.training.preflight import CannotLearn, Preflight, run_preflight
 from rlvr_lab.training.progress import Progress
+from rlvr_lab.verifiers.math import stop_workers
+from rlvr_lab.verifiers.spec import VerifierSpec
+
+if TYPE_CHECKING:
+    from rlvr_lab.policy.local import LocalPolicy
 
 
+@checks_names
 def train(
     out: str | Path,
     *,
-    tasks: Any = None,
-    verifier: Any = None,
+    tasks: TaskSource | None = None,
+    verifier: VerifierSpec | None = None,
     profile: str | None = None,
-    heldout: Any = None,
+    heldout: TaskSource | None = None,
     holdout: float | None = None,
     fields: Mapping[str, str] | None = None,
     sandbox: str | Sandbox | None = None,
+    model: str | Path | None = None,
+    steps: int | None = None,
+    prompts_per_step: int | None = None,
+    group_size: int | None = None,
+    max_tokens: int | None = None,
+    temperature: float = TrainConfig.temperature,
+    system: str | None = None,
+    template: str | None = AUTO,
+    examples: Examples | None = None,
+    learning_rate: float | None = None,
+    decay: bool | None = None,
+    warmup_steps: int = TrainConfig.warmup_steps,
+    updates_per_batch: int = TrainConfig.updates_per_batch,
+    passes: int = TrainConfig.passes,
+    loss: Loss = TrainConfig.loss,
+    beta: float = TrainConfig.beta,
+    lora_rank: int = TrainConfig.lora_rank,
+    seed: int = TrainConfig.seed,
+    eval_every: int | None = None,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int = TrainConfig.keep_checkpoints,
+    device: str | None = None,
+    engine: Engine = TrainConfig.engine,
+    micro_batch: int = TrainConfig.micro_batch,
+    vllm: Vllm | Literal["auto"] | None = AUTO,
+    report_to: str | Sequence[str] | None = None,
+    trl_options: dict[str, Any] | None = None,
+    max_turns: int | None = None,
+    grading: Literal["separate", "shared"] | None = None,
+    network: bool = False,
+    pass_env: Sequence[str] = (),
+    concurrency: int | None = None,
     strict: bool = False,
     audit: bool | None = None,
     allow_overlap: bool = False,
@@ -38,85 +93,241 @@ def train(
     processes: int = 1,
     thresholds: Thresholds | None = None,
     watch: Callable[[Run], None] | None = None,
-    **settings: Any,
 ) -> Run:
     """Train with GRPO, write the run folder `out`, and leave a loadable model in `out/model`.
 
-    Whatever is not given comes from the profile's recipe, and `settings` are the fields of `TrainConfig`.
-    `tasks` and `heldout` are anything that `load_tasks` reads; `holdout` splits a fraction off `tasks` instead.
-    `sandbox` is where the verifier `code`, or a reward of yours that executes text, runs the rollouts.
-    With Harbor tasks a rollout is an episode of the shell agent, and only the model's own tokens are trained on.
-    `settings` then include `max_turns`, `grading`, `network`, `concurrency` and `pass_env`.
-    With `strict`, a set-up that preflight finds unable to learn raises `CannotLearn`, and nothing is written.
-    The verifier is audited on the held-out tasks, as in `evaluate`. `audit` says always or never.
-    Held-out tasks that `model` was trained on in an earlier run are refused, unless `allow_overlap` is set.
-    An outage of the reward stops the run, to be resumed. With `accept_unscored` it goes on without those rows.
-    `processes` shares each batch out among that many processes on this machine, with a GPU each if there are any.
-    `watch` is called with the run after each step, in place of the progress lines on standard error.
-    Repeat the call to resume a run that was interrupted or killed. A finished one is returned as it is.
+    What is not given comes from the profile's recipe. On agent tasks a rollout is a whole episode, and only the
+    model's own tokens are trained on. Repeat the call to resume a run that was interrupted or killed. A finished
+    one is returned as it is.
+
+    Args:
+        out: The run folder.
+        tasks: What to train on: a file, a folder of Harbor tasks, a built-in name, a hub id or a list of tasks.
+        verifier: The reward: math (the default), code, match, format, constraints, gym, or a function of yours,
+            which may be named as file.py:function.
+        profile: Whose recipe gives the defaults: smoke, laptop or gpu. By default RLVR_PROFILE, or else laptop.
+        heldout: Tasks to test on before and after training. A built-in source has its test split by default.
+        holdout: Keep this fraction of the tasks out of training, and test on those.
+        fields: The column that fills each field of a task, such as `{"answer": "solution"}`.
+        sandbox: Where code that the model wrote is run. By default local if that works, or else docker.
+        model: A hub id, or a folder in Hugging Face format.
+        steps: How many batches of rollouts to learn from.
+        prompts_per_step: The tasks in each batch.
+        group_size: The rollouts of each task. A rollout's advantage is measured against its group.
+        max_tokens: The limit on each completion's length.
+        temperature: Divides the logits in sampling.
+        system: The system message.
+        template: Wraps each question, which goes where {prompt} is. Left at auto with no examples, the prompt
+            shows or asks for the verifier's answer format.
+        examples: Pairs of a question and a completion, shown before every question.
+        learning_rate: AdamW's learning rate.
+        decay: Lower the learning rate in a straight line, to 0 at the last step.
+        warmup_steps: Raise the learning rate from 0 over so many steps.
+        updates_per_batch: Cut each batch into so many minibatches, and update the weights after each.
+        passes: Go through each batch so many times.
+        loss: grpo, dr_grpo, dapo or gspo.
+        beta: The weight of the KL penalty. Above 0 it costs a second copy of the model, except with LoRA.
+        lora_rank: Train a LoRA adapter of this rank, and merge it at the end. 0 trains all the weights.
+        seed: Sets the order of the tasks, and the sampling.
+        eval_every: Also test on the held-out tasks after every so many steps.
+        checkpoint_every: The steps between checkpoints.
+        keep_checkpoints: How many of the newest to keep. 0 keeps one while training and none afterwards.
+        device: cuda, mps or cpu. By default the first of those that this machine has.
+        engine: auto uses the fast path where that is exact, and trl always uses stock TRL.
+        micro_batch: The most rollouts in one of stock TRL's forward passes. It changes memory, not results.
+        vllm: Sample with vLLM: colocate, server or none. auto is colocate in the gpu profile, if vLLM is installed.
+        report_to: Also log to tensorboard, wandb or another of TRL's trackers.
+        trl_options: Further arguments of TRL's `GRPOConfig`.
+        max_turns: For agent tasks: the most turns in an episode.
+        grading: For agent tasks: run the tests in a separate sandbox (the default), or a shared one.
+        network: For agent tasks: let those that ask for it use the network.
+        pass_env: For agent tasks: environment variables of yours that they may read.
+        concurrency: For agent tasks: the most episodes at once. By default 16.
+        strict: Fail, and write nothing, if preflight finds that the run cannot learn.
+        audit: Audit the verifier always, or never. By default it is audited when tasks are held out.
+        allow_overlap: Accept held-out tasks that the model was trained on in an earlier run.
+        accept_unscored: Go on through an outage of the reward, which otherwise stops the run to be resumed.
+        processes: Share each batch among so many processes on this machine, with a GPU each if there are any.
+        thresholds: When each alert fires.
+        watch: Is called with the run after each step, in place of the progress lines on standard error.
     """
+    arguments = dict(locals())
     if not isinstance(thresholds, Thresholds | None):
         raise InputError(f"thresholds is {thresholds!r}. Write it as Thresholds(no_signal=0.8).")
-    given: dict[str, Any] = {
-        "profile": profile,
-        "tasks": tasks,
-        "verifier": verifier,
-        "heldout": heldout,
-        "holdout": holdout,
-    }
-    given |= {"fields": fields, "sandbox": sandbox}
-    if not isinstance(audit, bool | None):
-        raise InputError(f"audit is {audit!r:.40}. Give True, False or None.")
-    plan = replace(plan_for(**given, settings=settings), accept_unscored=accept_unscored)
-    overlap = count_overlap(plan.config.model, plan.heldout, allow_overlap) if plan.heldout else None
-    may_change = (*MAY_CHANGE_ON_RESUME, "conditions", "audit")
-    writer = RunWriter(Path(out).expanduser(), "train", *plan.record(), may_change=may_change)
-    writer.info |= {"overlap": overlap} if overlap else {}
-    check_model(plan.config.model)
-    if whole_number("processes", processes, 1, 1024) > 1:
-        plan.config.rollouts_per_update(processes)
-        given |= {"strict": strict, "allow_overlap": allow_overlap, "thresholds": thresholds, "watch": watch}
-        in_processes(
-            processes, partial(train, out, audit=audit, accept_unscored=accept_unscored, **given, **settings)
-        )
-        return load_run(writer.path)
-    from rlvr_lab.training.trainer import run_training
+    checked("audit", audit, bool | None)
+    processes = checked("processes", processes, Annotated[int, between(1, 1024)])
 
-    try:
-        return run_training(
-            plan, writer, strict=strict, audit=audit, thresholds=thresholds, watch=watch or Progress()
-        )
-    except KeyboardInterrupt as interrupt:
-        # Jupyter keeps the last traceback, whose frames would hold the model and optimiser beside the resumed run's.
-        traceback.clear_frames(interrupt.__traceback__)
-        raise
-    finally:
-        gc.collect()  # The trainer is full of cycles, and holds gigabytes.
+    with resolve(arguments) as (config, environment):
+        held = environment.heldout
+        overlap = count_overlap(config.model, held, allow_overlap) if held else None
+        may_change = (*MAY_CHANGE_ON_RESUME, "conditions", "audit")
+        folder = Path(out).expanduser()
+        writer = RunWriter(folder, "train", *describe_run(config, environment), may_change=may_change)
+        writer.info |= {"overlap": overlap} if overlap else {}
+        check_model(config.model)
+
+        if processes > 1:
+            config.rollouts_per_update(processes)  # Checks that the batch divides.
+            arguments["processes"] = 1
+            in_processes(processes, partial(train, **arguments))
+            return load_run(folder)
+        try:
+            _run(config, environment, writer, strict, audit, accept_unscored, thresholds, watch or Progress())
+        except KeyboardInterrupt as interrupt:
+            stop_workers()
+            # Jupyter keeps the last traceback, whose frames would hold the model beside the resumed run's.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
+        finally:
+            gc.collect()  # The trainer is full of cycles, and holds gigabytes.
+        return load_run(folder)
 
 
+def _run(
+    config: TrainConfig,
+    environment: Environment,
+    writer: RunWriter,
+    strict: bool,
+    audit: bool | None,
+    accept_unscored: bool,
+    thresholds: Thresholds | None,
+    watch: Callable[[Run], None],
+) -> None:
+    from accelerate.utils import broadcast_object_list
+
+    from rlvr_lab.training.trainer import Recorder, fit
+    from rlvr_lab.training.trl_config import trl_config, why_stock
+
+    # 1. Load the model. Its name does not say that its folder still holds the weights that this run began with.
+    world = join_processes(config.device)
+    is_main = world.is_main_process
+    policy = _load_policy(config, environment)
+    writer.attest(initial_weights=weights_digest(policy.model))
+    if writer.is_finished:
+        if is_main:
+            notice(writer.already_finished())
+            watch(writer.snapshot())
+        return
+    args = trl_config(config, policy, writer.path / "checkpoints")
+    stock_reason = why_stock(config, policy)
+
+    with ExitStack() as stack:
+        stack.enter_context(no_progress_bars())
+        if not stock_reason:
+            stack.enter_context(reusing_memory())
+
+        # 2. Preflight: does any group have mixed rewards? A resumed run has its answer already.
+        report = None
+        if is_main:
+            known = writer.info.get("preflight")
+            writer.meter.charge("start")
+            report = Preflight(**known) if known else run_preflight(config, environment, policy, stock_reason)
+            writer.meter.charge("start" if known else "preflight")
+        [report] = broadcast_object_list([report])
+        if strict and report.can_learn is False:
+            raise CannotLearn(report.warnings[0])
+
+        # 3. Audit the reward, and only then begin to write the folder.
+        if is_main:
+            attestation = _audited(environment, writer, audit)
+            stack.enter_context(writer.writing())
+            machine = {"device": policy.device.name, "bfloat16": args.bf16, "processes": world.num_processes}
+            machine["parameters"] = policy.model.num_parameters()
+            if rounding := os.environ.get("ONEDNN_DEFAULT_FPMATH_MODE"):
+                machine["onednn_fpmath"] = rounding
+            engine = "trl" if stock_reason else "fast"
+            writer.update(attestation=attestation, preflight=asdict(report), engine=engine, machine=machine)
+
+        # 4. Train from the last checkpoint, if there is one, and save the model.
+        recorder = Recorder(config, environment, policy, writer, is_main, accept_unscored, thresholds, watch)
+        with explaining_a_full_disk(writer.path):
+            fit(recorder, args)
+    world.wait_for_everyone()
+
+
+def _load_policy(config: TrainConfig, environment: Environment) -> "LocalPolicy":
+    """The model, once every prompt is known to fit it."""
+    from rlvr_lab.policy.local import LocalPolicy
+
+    policy = LocalPolicy(config.model, device=config.device, chat_template_kwargs=config.chat_template_kwargs)
+    for task in (*environment.tasks, *environment.heldout):
+        tokens = policy.encode(policy.render(environment.prompt(task)))
+        policy.check_fits(f"The prompt of task {task.id!r}", tokens, config.max_tokens)
+    return policy
+
+
+def _audited(environment: Environment, writer: RunWriter, audit: bool | None) -> dict[str, Any]:
+    """The run's attestation, with the audit that `compare` needs for a verdict on the held-out tasks."""
+    attestation = writer.info["attestation"]
+    if not environment.heldout and audit is None:  # There will be no verdict to guard.
+        return attestation
+    tasks = environment.heldout or environment.tasks
+    found = audit_reward(environment, tasks, attestation["conditions"], audit=audit, earlier=attestation)
+    writer.meter.charge("audit")
+    if found["audit"] and not found["audit"]["countable"]:
+        print(f"WARNING  {not_countable(found['audit'])}", file=sys.stderr)
+    return attestation | found
+
+
+@checks_names
 def preflight(
     *,
-    tasks: Any = None,
-    verifier: Any = None,
+    tasks: TaskSource | None = None,
+    verifier: VerifierSpec | None = None,
     profile: str | None = None,
-    heldout: Any = None,
+    heldout: TaskSource | None = None,
     holdout: float | None = None,
     fields: Mapping[str, str] | None = None,
     sandbox: str | Sandbox | None = None,
-    **settings: Any,
+    model: str | Path | None = None,
+    steps: int | None = None,
+    prompts_per_step: int | None = None,
+    group_size: int | None = None,
+    max_tokens: int | None = None,
+    temperature: float = TrainConfig.temperature,
+    system: str | None = None,
+    template: str | None = AUTO,
+    examples: Examples | None = None,
+    learning_rate: float | None = None,
+    decay: bool | None = None,
+    warmup_steps: int = TrainConfig.warmup_steps,
+    updates_per_batch: int = TrainConfig.updates_per_batch,
+    passes: int = TrainConfig.passes,
+    loss: Loss = TrainConfig.loss,
+    beta: float = TrainConfig.beta,
+    lora_rank: int = TrainConfig.lora_rank,
+    seed: int = TrainConfig.seed,
+    eval_every: int | None = None,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int = TrainConfig.keep_checkpoints,
+    device: str | None = None,
+    engine: Engine = TrainConfig.engine,
+    micro_batch: int = TrainConfig.micro_batch,
+    vllm: Vllm | Literal["auto"] | None = AUTO,
+    report_to: str | Sequence[str] | None = None,
+    trl_options: dict[str, Any] | None = None,
+    max_turns: int | None = None,
+    grading: Literal["separate", "shared"] | None = None,
+    network: bool = False,
+    pass_env: Sequence[str] = (),
+    concurrency: int | None = None,
 ) -> Preflight:
-    """Sample a few groups as `train` would, and report whether it can learn. Nothing is trained or written."""
-    plan = plan_for(
-        profile=profile,
-        tasks=tasks,
-        verifier=verifier,
-        heldout=heldout,
-        holdout=holdout,
-        fields=fields,
-        sandbox=sandbox,
-        settings=settings,
-    )
-    check_model(plan.config.model)
-    from rlvr_lab.training.trainer import run_preflight
+    """Sample a few groups as `train` would, and report whether it can learn. Nothing is trained or written.
 
-    return run_preflight(plan)
+    Each argument means what it does in `train`.
+
+    Args:
+    """
+    with resolve(dict(locals())) as (config, environment):
+        check_model(config.model)
+        from rlvr_lab.training.trl_config import why_stock
+
+        policy = _load_policy(config, environment)
+        return run_preflight(config, environment, policy, why_stock(config, policy))
+
+
+preflight.__doc__ = (inspect.getdoc(preflight) or "") + "".join(
+    f"\n    {name}: {meaning}"
+    for name, meaning in meanings(train).items()
+    if name in inspect.signature(preflight).parameters
+)

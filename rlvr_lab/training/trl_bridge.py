@@ -1,11 +1,12 @@
 """The only file that touches TRL's internals. tests/training/test_trl_bridge.py fails when they move.
 
 The fast trainer leaves advantages, the loss, clipping and the optimiser to TRL, and replaces the two costly
-things around them: drawing completions, and scoring their tokens. TRL's loss is taken on log-probabilities that
+things around them: sampling completions, and scoring their tokens. TRL's loss is taken on log-probabilities that
 are cut off from the model. Its gradient is then one weight a token, which goes through the model a bounded
 pack at a time. By the chain rule that is the same gradient.
 """
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,6 +22,13 @@ from rlvr_lab.policy.decoding import is_plain_llama
 from rlvr_lab.policy.matmul import thin_matmuls
 from rlvr_lab.policy.sampling import Sample, sample_tokens
 from rlvr_lab.policy.scoring import ActivationCache, Pair, add_gradient, score_packs
+
+_TRL_LOG = logging.getLogger("trl.trainer.grpo_trainer")
+
+
+def _not_about_unscored(record: logging.LogRecord) -> bool:
+    """TRL would print one unscored rollout in full at every step. We count them all, and keep each."""
+    return "All reward functions returned None" not in record.getMessage()
 
 
 class StockTrainer(GRPOTrainer):
@@ -62,8 +70,12 @@ class StockTrainer(GRPOTrainer):
             return super()._generate(prompts)
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self.timing("reward"):
-            return super()._calculate_rewards(*args, **kwargs)
+        _TRL_LOG.addFilter(_not_about_unscored)
+        try:
+            with self.timing("reward"):
+                return super()._calculate_rewards(*args, **kwargs)
+        finally:
+            _TRL_LOG.removeFilter(_not_about_unscored)
 
     def _generate_and_score_completions(self, inputs: list[Any]) -> dict[str, Any]:
         batch = super()._generate_and_score_completions(inputs)

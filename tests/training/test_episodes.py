@@ -1,4 +1,4 @@
-"""Training on many-turn episodes: a tiny random model, in real machines."""
+"""Training on many-turn episodes: a tiny random model, in real sandboxes."""
 # ruff: noqa: F811 - `box` is a fixture.
 
 import json
@@ -38,7 +38,7 @@ SETTINGS |= {"learning_rate": 0.05, "temperature": 0.9, "watch": lambda run: Non
 
 @pytest.fixture(scope="module")
 def model(tiny_model, tmp_path_factory):
-    """Each of its five spare tokens is a whole command, so that random replies do things."""
+    """Each of its five spare tokens is a whole command, so that random completions do things."""
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("typist") / "model")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([f"\n{block(command)}\n" for command in COMMANDS])
@@ -96,7 +96,7 @@ class Tracked:
 @dataclass
 class Seen:
     draws: set = field(default_factory=set)
-    """Every (context, reply) that the model was asked for."""
+    """Every (context, completion) that the model was asked for."""
     batch: dict = field(default_factory=dict)
     gradient: object = None
 
@@ -106,12 +106,12 @@ def seen(monkeypatch):
     found, draw, roll_out = Seen(), LocalPolicy.sample_ids, TrlRollout.__call__
 
     def draw_and_keep(self, rows, **options):
-        replies = draw(self, rows, **options)
+        completions = draw(self, rows, **options)
         if not found.draws:  # So that luck does not decide whether a group holds a pass and a lost machine.
-            for reply, command in zip(replies, (SOLVE, "echo FAULT"), strict=False):
-                reply[0] = self.tokenizer.convert_tokens_to_ids(f"\n{block(command)}\n")
-        found.draws |= set(zip(map(tuple, rows), map(tuple, replies), strict=True))
-        return replies
+            for completion, command in zip(completions, (SOLVE, "echo FAULT"), strict=False):
+                completion[0] = self.tokenizer.convert_tokens_to_ids(f"\n{block(command)}\n")
+        found.draws |= set(zip(map(tuple, rows), map(tuple, completions), strict=True))
+        return completions
 
     def roll_out_and_keep(self, prompts, trainer):
         found.draws.clear()  # Preflight's.
@@ -133,7 +133,7 @@ def seen(monkeypatch):
 
 
 def assert_step_is_over_the_models_tokens_alone(seen, model, loss, *, group_size, temperature):
-    """Recomputes the step a reply at a time, from what was sampled, with plain transformers and no mask."""
+    """Recomputes the step a completion at a time, from what was sampled, with plain transformers and no mask."""
     batch = seen.batch
     rewards = np.array([trial.score.reward for trial in batch["trial"]], dtype=float).reshape(-1, group_size)
     advantages = np.zeros_like(rewards)
@@ -143,18 +143,22 @@ def assert_step_is_over_the_models_tokens_alone(seen, model, loss, *, group_size
 
     reference, terms = AutoModelForCausalLM.from_pretrained(model), []
     columns = (batch[name] for name in ("prompt_ids", "completion_ids", "env_mask", "trial"))
-    for prompt, completion, mask, trial, advantage in zip(*columns, advantages.flatten(), strict=True):
-        whole = (*prompt, *completion)
+    for prompt, episode, mask, trial, advantage in zip(*columns, advantages.flatten(), strict=True):
+        whole = (*prompt, *episode)
         turns = [
-            (before, reply) for before, reply in seen.draws if whole[: len(before + reply)] == before + reply
+            (before, completion)
+            for before, completion in seen.draws
+            if whole[: len(before + completion)] == before + completion
         ]
-        written = {len(before) - len(prompt) + i for before, reply in turns for i in range(len(reply))}
-        assert mask == [int(place in written) for place in range(len(completion))]
+        written = {
+            len(before) - len(prompt) + i for before, completion in turns for i in range(len(completion))
+        }
+        assert mask == [int(place in written) for place in range(len(episode))]
         if trial.score.reward is not None:
             assert len(turns) == len(trial.turns)
-        for before, reply in turns:
-            logits = reference(torch.tensor([before + reply])).logits[0, len(before) - 1 : -1]
-            logprobs = (logits / temperature).log_softmax(-1)[range(len(reply)), list(reply)]
+        for before, completion in turns:
+            logits = reference(torch.tensor([before + completion])).logits[0, len(before) - 1 : -1]
+            logprobs = (logits / temperature).log_softmax(-1)[range(len(completion)), list(completion)]
             terms.append(-advantage * (logprobs - logprobs.detach()).exp())
     expected = torch.cat(terms).mean()
     expected.backward()
@@ -257,7 +261,10 @@ def test_the_tokens_spell_the_chat_and_no_output_passes_for_the_models(tmp_path,
 
     chat = opening(task)
     for turn in rollout.trial.turns:
-        chat += [{"role": "assistant", "content": turn.reply}, {"role": "user", "content": turn.observation}]
+        chat += [
+            {"role": "assistant", "content": turn.reply},
+            {"role": "user", "content": turn.observation},
+        ]
     decode = policy.tokenizer.decode
     whole = policy.tokenizer.apply_chat_template(chat[:-1], tokenize=False)
     assert decode(rollout.prompt_ids + rollout.completion_ids) + "\n" == whole
@@ -310,7 +317,7 @@ def test_an_interrupt_leaves_nothing_open(tmp_path, model, box):
 def test_an_error_does_not_wait_for_another_episodes_command(tmp_path, model, box, monkeypatch):
     sandbox, policy, act = Tracked(box), LocalPolicy(model, device="cpu"), rlvr_lab.Episode.act
 
-    def fail_or_sleep(self, reply):
+    def fail_or_sleep(self, completion):
         if self.task.name == "fails":
             sandbox.stuck.wait()
             raise ZeroDivisionError

@@ -3,26 +3,24 @@ import re
 import pytest
 
 from rlvr_lab import MathVerifier, Task, arithmetic, overlap, run_lessons
-from rlvr_lab.training.arguments import make_plan
 from rlvr_lab.training.lesson import set_up
 from rlvr_lab.training.recipes import ANSWER_TEMPLATE, SMALL_MODEL, WORKED_EXAMPLES
-
-NOTHING = {"heldout": None, "holdout": None, "fields": None}
+from tests.training.tiny_runs import resolved
 
 
 def test_the_worked_examples_are_right_and_give_no_test_sum_away():
     training = {task.meta["calculation"]: task.answer for task in arithmetic(1000)}
-    for _, reply in WORKED_EXAMPLES:
-        assert MathVerifier()(reply, Task(answer=training[re.match(r".*(?= =)", reply)[0]])).passed
+    for _, completion in WORKED_EXAMPLES:
+        assert MathVerifier()(completion, Task(answer=training[re.match(r".*(?= =)", completion)[0]])).passed
 
 
 def test_the_command_and_the_lesson_run_the_same_recipe():
     lesson = set_up("laptop", seed=3, out=None, sources={}, test_size=None, settings={})
-    default = make_plan(profile="laptop", tasks=None, verifier=None, settings={"seed": 3}, **NOTHING)
-    assert lesson.tasks["test"] == default.heldout
-    assert len(default.heldout) == 200
-    assert {task.id for task in default.tasks} <= {task.id for task in lesson.tasks["train"]}
-    assert list(default.config.examples) == lesson.prompts[lesson.training_prompt]["examples"]
+    with resolved(profile="laptop", seed=3) as (config, default):
+        assert lesson.tasks["test"] == default.heldout
+        assert len(default.heldout) == 200
+        assert {task.id for task in default.tasks} <= {task.id for task in lesson.tasks["train"]}
+        assert list(config.examples) == lesson.prompts[lesson.training_prompt]["examples"]
     for split in ("dev", "test", "unseen"):
         assert not overlap(lesson.tasks["train"], lesson.tasks[split])
 
@@ -33,18 +31,26 @@ def test_the_command_and_the_lesson_run_the_same_recipe():
 )
 def test_a_users_tasks_get_an_instruction_only_for_the_math_verifier(verifier, settings, template):
     tasks = [Task("a", "Why?", "1")]
-    plan = make_plan(profile="laptop", tasks=tasks, verifier=verifier, settings=settings, **NOTHING)
-    assert (plan.config.template, plan.config.examples, plan.heldout) == (template, (), [])
+    with resolved(profile="laptop", tasks=tasks, verifier=verifier, **settings) as (config, environment):
+        assert (config.template, config.examples, environment.heldout) == (template, (), [])
+        assert environment.prompt(tasks[0]) == config.messages(tasks[0])
 
 
 @pytest.mark.parametrize(
     ("tasks", "limit"), [(None, 32), ("arithmetic", 32), ([Task("a", "Why?", "1")], 256)]
 )
 def test_only_the_built_in_tasks_get_the_short_limit(tasks, limit):
-    assert (
-        make_plan(profile="laptop", tasks=tasks, verifier=None, settings={}, **NOTHING).config.max_tokens
-        == limit
-    )
+    with resolved(profile="laptop", tasks=tasks) as (config, _):
+        assert config.max_tokens == limit
+
+
+@pytest.mark.parametrize(
+    ("given", "vllm"), [({}, "colocate"), ({"vllm": None}, None), ({"vllm": "none"}, None)]
+)
+def test_the_gpu_profile_takes_an_installed_vllm_unless_told_not_to(monkeypatch, given, vllm):
+    monkeypatch.setattr("rlvr_lab.training.arguments.find_spec", lambda name: True)
+    with resolved(profile="gpu", tasks=[Task("a", "Why?", "1")], **given) as (config, _):
+        assert config.vllm == vllm
 
 
 @pytest.mark.full

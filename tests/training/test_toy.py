@@ -70,10 +70,10 @@ def test_replies_are_written_as_often_as_their_log_probabilities_say():
     torch.manual_seed(0)
     weights = torch.randn(5, 5)
     counts = Counter(toy.sample_replies(weights, 20_000, max_tokens=3))
-    assert all(reply.endswith("<end>") or len(reply.split()) == 3 for reply in counts)
+    assert all(text.endswith("<end>") or len(text.split()) == 3 for text in counts)
     tokens, mask = toy.encode(list(counts))
-    chances = (toy.token_logps(weights, tokens) * mask).sum(-1).exp()
-    assert chances.tolist() == pytest.approx([count / 20_000 for count in counts.values()], abs=0.01)
+    probabilities = (toy.token_logps(weights, tokens) * mask).sum(-1).exp()
+    assert probabilities.tolist() == pytest.approx([count / 20_000 for count in counts.values()], abs=0.01)
 
 
 @pytest.mark.parametrize(

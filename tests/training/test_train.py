@@ -25,7 +25,7 @@ def test_a_model_learns_and_the_saved_one_is_the_trained_one(tmp_path, tiny_mode
     assert not list(run.model.glob("adapter*"))
     assert not any("lora" in name for name in AutoModelForCausalLM.from_pretrained(run.model).state_dict())
     again = LocalPolicy(run.model, device="cpu").sample([task.prompt for task in HELDOUT], max_tokens=8)
-    assert [reply.text for [reply] in again] == list(run.heldout.query("step == 15")["completion"])
+    assert [completion.text for [completion] in again] == list(run.heldout.query("step == 15")["completion"])
 
 
 def test_the_folder_holds_every_rollout_with_its_score_and_trls_advantage(tmp_path, tiny_model):
@@ -70,7 +70,7 @@ def test_a_seed_repeats_a_run_and_held_out_points_do_not_disturb_it(tmp_path, ti
     )
 
 
-def test_the_policy_is_shown_the_template_and_never_the_key(tmp_path, tiny_model, monkeypatch):
+def test_the_policy_is_shown_the_template_and_never_the_reference_answer(tmp_path, tiny_model, monkeypatch):
     from rlvr_lab.training import trl_bridge
 
     shown, sample = [], trl_bridge.sample_tokens
@@ -183,6 +183,7 @@ def test_a_run_is_not_taken_for_one_on_other_weights_of_the_same_name(tmp_path, 
         ({"groupsize": 4}, "no setting 'groupsize'. Choose from: group_size"),
         ({"profile": "desktop"}, "no profile 'desktop'"),
         ({"template": "Solve."}, "no place for the question"),
+        ({"temperature": None}, "temperature is None"),
         ({"system": 5}, "system is 5"),
         ({"heldout": TASKS[:1]}, "1 held-out tasks are also training tasks"),
         ({"heldout": HELDOUT, "holdout": 0.5}, "one or the other"),

@@ -1,6 +1,10 @@
 """A task that a tiny random model learns in seconds: write digits."""
 
-from rlvr_lab import Task, train
+import inspect
+from contextlib import contextmanager
+
+from rlvr_lab import Task, preflight, train
+from rlvr_lab.training.arguments import resolve
 
 TASKS = [Task(f"t{n}", f"Count to {7**n}.", "1") for n in range(6)]
 SETTINGS = {"steps": 3, "prompts_per_step": 2, "group_size": 4, "max_tokens": 8, "learning_rate": 1e-2}
@@ -26,3 +30,11 @@ def steady(frame):
     return frame.drop(columns=[name for name in frame if name.startswith("seconds")]).to_json(
         orient="records"
     )
+
+
+@contextmanager
+def resolved(**given):
+    """The config and the environment that `train` would have. No model is loaded."""
+    defaults = {name: each.default for name, each in inspect.signature(preflight).parameters.items()}
+    with resolve(defaults | given) as both:
+        yield both

@@ -74,8 +74,14 @@ def ctrl_c():
         ("FastTrainer", "training_step", 7, ctrl_c, 3),
         ("FastTrainer", "training_step", 6, ctrl_c, 3),  # Between a step's two updates, so it waits.
         ("FastTrainer", "_save_optimizer_and_scheduler", 1, ctrl_c, 2),
-        ("Plan", "sample", 5, ctrl_c, 3),  # The held-out tasks after step 3. Preflight made the first call.
-        ("Plan", "sample", 7, ctrl_c, 5),
+        (
+            "LocalPolicy",
+            "sample",
+            5,
+            ctrl_c,
+            3,
+        ),  # The held-out tasks after step 3. Preflight made the first call.
+        ("LocalPolicy", "sample", 7, ctrl_c, 5),
         ("FastTrainer", "_calculate_rewards", 4, lambda: 1 / 0, 3),
         ("FastTrainer", "training_step", 8, lambda: 1 / 0, 2),  # Half updated: only the checkpoint is left.
     ],
@@ -83,10 +89,10 @@ def ctrl_c():
 def test_wherever_it_stops_it_goes_on_from_the_last_finished_step(
     owner, method, call, fault, kept, tmp_path, tiny_model, whole, monkeypatch, capsys
 ):
-    from rlvr_lab.training.arguments import Plan
+    from rlvr_lab import LocalPolicy
     from rlvr_lab.training.trl_bridge import FastTrainer
 
-    owner, calls = {"Plan": Plan, "FastTrainer": FastTrainer}[owner], itertools.count(1)
+    owner, calls = {"LocalPolicy": LocalPolicy, "FastTrainer": FastTrainer}[owner], itertools.count(1)
     real = getattr(owner, method)
 
     def faulty(*args, **kwargs):
@@ -214,16 +220,15 @@ def test_a_partials_arguments_are_part_of_the_reward(tmp_path, tiny_model):
 def test_memory_and_disk_settings_may_change_and_an_interrupt_frees_the_model(
     tmp_path, tiny_model, monkeypatch
 ):
-    from rlvr_lab.training import trainer as runner
+    from rlvr_lab import LocalPolicy
 
-    models, load = [], runner.load_policy
+    models, load = [], LocalPolicy.__init__
 
-    def load_and_watch(plan):
-        policy = load(plan)
+    def load_and_watch(policy, *args, **kwargs):
+        load(policy, *args, **kwargs)
         models.append(weakref.ref(policy.model))
-        return policy
 
-    monkeypatch.setattr(runner, "load_policy", load_and_watch)
+    monkeypatch.setattr(LocalPolicy, "__init__", load_and_watch)
     with pytest.raises(KeyboardInterrupt) as kept_as_jupyter_keeps_it:
         tiny_run(tmp_path, tiny_model, engine="trl", checkpoint_every=1, watch=interrupt_after(2))
     assert kept_as_jupyter_keeps_it.tb is not None

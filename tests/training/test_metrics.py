@@ -74,7 +74,7 @@ def test_format_only_reads_nested_parts(rising, flat, fires):
     assert list(alerts(history)) == ["format_only"] * fires
 
 
-def test_paying_a_terse_model_for_length_raises_runaway_length(tmp_path, tiny_model):
+def test_rewarding_a_terse_model_for_length_raises_runaway_length(tmp_path, tiny_model):
     options = {"group_size": 16, "max_tokens": 24, "checkpoint_every": 100, "loss": "grpo"}
     terse = tiny_run(
         tmp_path / "a", tiny_model, verifier=lambda completion: -len(completion), steps=8, **options

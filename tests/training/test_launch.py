@@ -38,11 +38,11 @@ def stop_at_step_3(trainer, *args):
 def record_or_replay(trainer, *args):
     step = trainer.state.global_step
     if isinstance(trainer, FastTrainer):
-        replies[step] = generate(trainer, *args)
+        sampled[step] = generate(trainer, *args)
     torch.manual_seed(step * 2 + int(os.environ["RANK"]))
-    return replies[step]
+    return sampled[step]
 
-generate, replies = FastTrainer._generate_single_turn, {}
+generate, sampled = FastTrainer._generate_single_turn, {}
 tiny_run(f"{out}/whole", model, **options)
 assert main(["train", "--out", f"{out}/command", "--model", model, "--profile", "smoke", "--json"]) == 0
 FastTrainer._generate_single_turn = stop_at_step_3

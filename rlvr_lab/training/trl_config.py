@@ -1,30 +1,68 @@
-"""From a TrainConfig to the public arguments of TRL's GRPOConfig."""
+"""From our settings to the public arguments of TRL's `GRPOConfig`, and the choice of fast or stock trainer."""
 
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from rlvr_lab.errors import InputError
+from accelerate import PartialState
+from transformers.integrations import get_available_reporting_integrations
+from trl import GRPOConfig
+
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.policy import Device
+from rlvr_lab.policy.attention import why_not_shared
+from rlvr_lab.policy.local import LocalPolicy
 from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.loss import VARIANTS
 
-# Options that change neither how replies are drawn nor how their tokens are scored.
+# Options that change neither how completions are sampled nor how their tokens are scored.
 FAST_PATH_OPTIONS = frozenset(
-    {
-        "adam_beta1",
-        "adam_beta2",
-        "adam_epsilon",
-        "weight_decay",
-        "max_grad_norm",
-        "optim",
-        "lr_scheduler_type",
-    }
-    | {"lr_scheduler_kwargs", "loss_type", "epsilon", "epsilon_high", "delta", "scale_rewards"}
+    {"optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm"}
+    | {"lr_scheduler_type", "lr_scheduler_kwargs", "report_to", "run_name"}
+    | {"loss_type", "epsilon", "epsilon_high", "delta", "scale_rewards"}
     | {"importance_sampling_level", "use_bias_correction_kl", "mask_truncated_completions"}
-    | {"report_to", "run_name"}
 )
 
 
-def grpo_options(config: TrainConfig, device: Device, *, fast: bool, processes: int) -> dict[str, Any]:
+def why_stock(config: TrainConfig, policy: LocalPolicy) -> str | None:
+    """Why this run needs stock TRL, or None when the fast path gives the same mathematics."""
+    if config.engine == "trl":
+        return "it was asked for"
+    if config.vllm:
+        return "rollouts come from vLLM"
+    if others := sorted(config.trl_options.keys() - FAST_PATH_OPTIONS):
+        return f"the fast path does not serve {', '.join(others)}"
+    return why_not_shared(policy.model)
+
+
+def trl_config(config: TrainConfig, policy: LocalPolicy, folder: Path) -> GRPOConfig:
+    if config.vllm and not (policy.device.name == "cuda" and find_spec("vllm")):
+        raise InputError(
+            "vLLM needs a CUDA device and the vllm package. Install it, or turn it off with ",
+            Argument('vllm="none"', "--vllm none"),
+            ".",
+        )
+    processes = PartialState(cpu=policy.device.name == "cpu").num_processes
+    options = _options(config, policy.device, fast=why_stock(config, policy) is None, processes=processes)
+    try:
+        args = GRPOConfig(output_dir=str(folder), **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"TRL refuses these settings: {' '.join(str(error).split())}") from error
+    installed = get_available_reporting_integrations() if args.report_to else []
+    for name in set(args.report_to).difference(installed):
+        raise InputError(
+            f"report_to names {name!r}, and no such tracker is installed (found: {', '.join(installed) or 'none'}). "
+            "Check the name, or install it."
+        )
+    if args.n_gpu > 1:
+        raise InputError(
+            f"One process sees {args.n_gpu} GPUs, which TRL refuses. "
+            f"Train with {args.n_gpu} processes, or set CUDA_VISIBLE_DEVICES=0."
+        )
+    return args
+
+
+def _options(config: TrainConfig, device: Device, *, fast: bool, processes: int) -> dict[str, Any]:
     per_update = config.rollouts_per_update(processes)
     # The fast path bounds its own memory, and shares more when it sees a whole update at once.
     limit = per_update if fast else config.micro_batch

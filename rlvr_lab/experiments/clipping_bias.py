@@ -1,9 +1,9 @@
 """How a reward that is only noise can move a policy, on the smallest policy that shows it.
 
-A policy picks one of a few habits, and each habit has its own chance of a right answer. Training never sees those
-chances: every reward is a coin. With several updates on one batch, a rare habit's ratio swings far and is often
-clipped, on the way up more than on the way down. A likely habit's hardly moves, so it gains what the others lose.
-The batch is as large as the paper's. With much smaller ones, the noise drowns the effect.
+A policy picks one of a few actions, and each has its own probability of being right. Training never sees those
+probabilities: every reward is random. With several updates on one batch, a rare action's importance ratio swings far
+and is often clipped, on the way up more than on the way down. A likely action's hardly moves, so it gains what the
+others lose. The batch is as large as the paper's. With much smaller ones, the noise drowns the effect.
 """
 
 import math
@@ -22,11 +22,11 @@ _GROUP = 16
 @dataclass(frozen=True)
 class Drift:
     shares: np.ndarray
-    """Of each habit: (steps + 1, seeds, habits)."""
+    """Of each action: (steps + 1, seeds, actions)."""
     clip_fraction: float
 
     def accuracy(self, skills: Sequence[float]) -> np.ndarray:
-        """(steps + 1, seeds), given each habit's chance of being right."""
+        """(steps + 1, seeds), given each action's probability of being right."""
         return self.shares @ np.asarray(skills)
 
 
@@ -51,23 +51,21 @@ def train_on_noise(
         raise InputError("updates, steps, seeds and groups must each be at least 1.")
     bound = math.inf if clip is None else clip
     variant, draws = Variant(clip_low=bound, clip_high=bound), torch.Generator().manual_seed(seed)
-    logits = torch.tensor(shares).log().repeat(seeds, 1).requires_grad_()  # (seeds, habits)
-    shape = (seeds, groups, _GROUP, 1)  # A rollout is one token: its habit.
+    logits = torch.tensor(shares).log().repeat(seeds, 1).requires_grad_()  # (seeds, actions)
+    shape = (seeds, groups, _GROUP, 1)  # A rollout is one token: its action.
     history, clipped = [logits.detach().softmax(-1)], 0.0
     for _ in range(steps):
         old = history[-1]  # The whole batch comes from the policy as it was before these updates.
         for _ in range(updates):
-            habits = torch.multinomial(
-                old, groups * _GROUP, replacement=True, generator=draws
-            )  # (seeds, rollouts)
+            # (seeds, rollouts)
+            actions = torch.multinomial(old, groups * _GROUP, replacement=True, generator=draws)
             rewards = torch.randint(2, shape[:-1], generator=draws).float()
             logps, old_logps = (
-                each.gather(-1, habits).view(shape) for each in (logits.log_softmax(-1), old.log())
+                each.gather(-1, actions).view(shape) for each in (logits.log_softmax(-1), old.log())
             )
             loss = grpo_loss(logps, old_logps, rewards, torch.ones(shape), variant=variant)
-            [gradient] = torch.autograd.grad(
-                loss * seeds, logits
-            )  # The loss is a mean over the policies too.
+            # The loss is a mean over the policies too.
+            [gradient] = torch.autograd.grad(loss * seeds, logits)
             with torch.no_grad():
                 signs = (rewards - rewards.mean(-1, keepdim=True)).sign().unsqueeze(-1)
                 clipped += float((signs * ((logps - old_logps).exp() - 1) > bound).float().mean())

@@ -7,8 +7,8 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.experiments.sweep import sweep
+from rlvr_lab.experiments.sweep_plan import read_config
 from rlvr_lab.experiments.sweep_results import BASE, BEST_PROMPT, Sweep
-from rlvr_lab.experiments.sweeps.config import read_config
 from rlvr_lab.printed import Printed
 from rlvr_lab.stats import Comparison
 
@@ -24,7 +24,7 @@ CONTROLS = {
 class Controls(Printed):
     sweep: Sweep
     comparisons: dict[str, dict[str, Comparison | None]]
-    """For each model, your reward against each control. None where a side has no finished run."""
+    """For each model, your reward against each control. None where either has no finished run."""
 
     @property
     def exceeds(self) -> bool:
@@ -39,7 +39,7 @@ class Controls(Printed):
             if self.exceeds
             else "Your reward has not been shown to beat every control."
         )
-        return "\n\n".join([head, *(_told(name, its) for name, its in self.comparisons.items())])
+        return "\n\n".join([head, *(_conclusion(name, its) for name, its in self.comparisons.items())])
 
 
 def control_experiment(
@@ -71,21 +71,21 @@ def control_experiment(
     return Controls(done, {m: {c: done.compare(m, "truth", against=c) for c in CONTROLS} for m in names})
 
 
-def _told(model: str, comparisons: dict[str, Comparison | None]) -> str:
+def _conclusion(model: str, comparisons: dict[str, Comparison | None]) -> str:
     verdicts = {name: each.verdict if each else "missing" for name, each in comparisons.items()}
     unbeaten = [CONTROLS[name] for name, verdict in verdicts.items() if verdict != "better"]
     if set(verdicts.values()) - {"better", "worse", "inconclusive"}:
-        upshot = "some comparisons could not be made, so there is no conclusion yet."
+        summary = "some comparisons could not be made, so there is no conclusion yet."
     elif verdicts[BASE] == "worse":
-        upshot = "training on your reward made it worse."
+        summary = "training on your reward made it worse."
     elif verdicts[BASE] != "better":
-        upshot = "too little training to tell. It has not clearly gained, so the controls say nothing yet."
+        summary = "too little training to tell. It has not clearly gained, so the controls say nothing yet."
     elif unbeaten:
-        upshot = f"it gains, but not clearly more than with {' or '.join(unbeaten)}."
+        summary = f"it gains, but not clearly more than with {' or '.join(unbeaten)}."
     else:
-        upshot = "it gains, and by more than any control explains."
+        summary = "it gains, and by more than any control explains."
     lines = (f"  Against {CONTROLS[name]}: {_figures(each)}" for name, each in comparisons.items())
-    return "\n".join([f"{model}: {upshot}", *lines])
+    return "\n".join([f"{model}: {summary}", *lines])
 
 
 def _figures(found: Comparison | None) -> str:

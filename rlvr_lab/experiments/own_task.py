@@ -1,4 +1,4 @@
-"""Lesson 13's groundwork: from a user's file to three sets of tasks, settings of a sensible size, and a prompt."""
+"""Lesson 13's set-up: from a user's file to three sets of tasks, settings of a sensible size, and a prompt."""
 
 import gc
 import random
@@ -72,7 +72,7 @@ class OwnTask:
     examples: list[Task]
     """Kept out of all three, so that a prompt may show their answers."""
     too_alike: int
-    """Test tasks that were left out, because a task on the other side is nearly the same."""
+    """Test tasks that were left out, because a training or dev task is nearly the same."""
     settings: dict[str, Any]
     """For `preflight` and `train`."""
     seeds: range
@@ -85,9 +85,9 @@ class OwnTask:
 
     def __repr__(self) -> str:
         alike = f" {self.too_alike} more were too like a training task to test on." * bool(self.too_alike)
-        cure = "Raise TEST_SIZE." if self.is_capped else "Add tasks, or raise HOLDOUT."
-        cure = SMOKE_ADVICE if self.settings["profile"] == "smoke" else cure
-        few = f"\nNo gain can be shown on fewer than {FEWEST_FOR_A_CLAIM} test tasks. {cure}"
+        advice = "Raise TEST_SIZE." if self.is_capped else "Add tasks, or raise HOLDOUT."
+        advice = SMOKE_ADVICE if self.settings["profile"] == "smoke" else advice
+        few = f"\nNo gain can be shown on fewer than {FEWEST_FOR_A_CLAIM} test tasks. {advice}"
         return (
             f"{self.source}: {len(self.tasks):,} tasks, graded by {self.verifier.name}.\n"
             f"We train on {len(self.train):,} ({self.settings['prompts_per_step']} a step), choose a prompt on "
@@ -107,10 +107,10 @@ class OwnTask:
             found["a worked example"] = plain | {"examples": CODE_EXAMPLES}
         elif isinstance(self.verifier, MathVerifier):
             found["a worked example"] = plain | {"examples": WORKED_EXAMPLES[:1]}
-        for form in _FORMS if self.examples else ():  # The first that the verifier pays.
-            replies = [form.format(task.answer) for task in self.examples]
-            if all(score.passed for score in self.verifier.batch(replies, self.examples)):
-                shown = tuple(zip([task.prompt for task in self.examples], replies, strict=True))
+        for form in _FORMS if self.examples else ():  # The first that the verifier accepts.
+            completions = [form.format(task.answer) for task in self.examples]
+            if all(score.passed for score in self.verifier.batch(completions, self.examples)):
+                shown = tuple(zip([task.prompt for task in self.examples], completions, strict=True))
                 return found | {"two of your rows": plain | {"examples": shown}}
         return found
 
@@ -121,15 +121,17 @@ class OwnTask:
         rows: list[dict[str, Any]] = []
         for name, wording in prompts.items():
             groups = policy.sample([task.prompt for task in self.dev], **sampling, **wording)
-            replies = [reply for group in groups for reply in group]
-            scores = self.verifier.batch([r.text for r in replies], [t for t in self.dev for _ in range(n)])
+            completions = [completion for group in groups for completion in group]
+            scores = self.verifier.batch(
+                [r.text for r in completions], [t for t in self.dev for _ in range(n)]
+            )
             rewards = [score.reward for score in scores if score.reward is not None]
             rows.append(
                 {
                     "prompt": name,
                     "mean reward": fmean(rewards) if rewards else None,
-                    "cut off": f"{fmean(reply.truncated for reply in replies):.0%}",
-                    "the first reply": replies[0].text,
+                    "cut off": f"{fmean(completion.truncated for completion in completions):.0%}",
+                    "the first reply": completions[0].text,
                 }
             )
         del policy
@@ -240,7 +242,7 @@ def _shuffled(tasks: Sequence[Task], seed: int) -> list[Task]:
 
 
 def _set_aside(tasks: list[Task], most: int) -> tuple[list[Task], list[Task]]:
-    """Up to a quarter of the questions. A second copy of one goes to neither side."""
+    """Up to a quarter of the questions. A second copy of one goes to neither list."""
     distinct = {question(task): task for task in tasks}
     aside = dict(list(distinct.items())[: min(most, max(1, len(distinct) // 4), len(distinct) - 1)])
     return [task for task in tasks if question(task) not in aside], list(aside.values())

@@ -1,4 +1,9 @@
-"""Running a training script in the sandbox. The clock is ours, and all that comes back is a file of weights."""
+"""Training as the task: the candidate is a script that trains `tiny_lm` in the sandbox.
+
+The clock is ours, and all that comes back is a file of weights. `Speedrun` asks for a target loss in the least time,
+under the NanoGPT speedrun's rule for accepting a record. `FixedBudget` asks for the best model in a given time, as in
+PostTrainBench.
+"""
 
 import json
 import secrets
@@ -27,10 +32,20 @@ from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.verifiers import Score
 
+SIGNIFICANCE = 0.01
+_BASE_SECONDS = 120
+_BASE_SEED = 271828
+_MIN_COSINE = 0.2
+"""The least cosine between trained weights and the base's. With another model's it is near 0."""
+_START_SECONDS = 60
 # An optimiser's first step imports torch._dynamo, which takes longer than the training does.
 _PRELOAD = ("torch", "torch._dynamo", "safetensors.torch")
-_START_SECONDS = 60
 _JOB = Bootstrap("rlvr_lab.experiments.script_job:main")
+
+
+def shipped_script(name: str) -> str:
+    """`from_scratch` or `from_base`."""
+    return read_source(shipped("data") / "training_task" / f"{name}.py")
 
 
 @dataclass(frozen=True)
@@ -40,11 +55,6 @@ class Trained:
     fault: str = ""
     """Why there are no weights."""
     timed_out: bool = False
-
-
-def shipped_script(name: str) -> str:
-    """`from_scratch` or `from_base`."""
-    return read_source(shipped("data") / "training_task" / f"{name}.py")
 
 
 class ScriptTask(Closing):
@@ -92,12 +102,6 @@ class ScriptTask(Closing):
             return Trained(took, read_weights(data))
         except BadWeights as error:
             return Trained(took, None, str(error))
-
-
-# Reach a target loss in the least time, under the NanoGPT speedrun's rule for accepting a record.
-
-
-LEVEL = 0.01
 
 
 @dataclass(frozen=True)
@@ -154,23 +158,14 @@ class Speedrun(ScriptTask):
 def judge(losses: list[float], times: list[float], target: float, limit: float) -> SpeedrunResult:
     with warnings.catch_warnings(action="ignore"):  # Of losses that are all alike.
         p = float(stats.ttest_1samp(losses, target, alternative="less").pvalue)
-    told = (
+    detail = (
         f"Over {len(losses)} seeds its held-out loss is {fmean(losses):.3f}, against {target:g} (p = {p:.2g})"
     )
-    if p < LEVEL:
-        score = Score(1 - fmean(times) / limit, "pass", detail=f"{told}, in {fmean(times):.2f} s.")
+    if p < SIGNIFICANCE:
+        score = Score(1 - fmean(times) / limit, "pass", detail=f"{detail}, in {fmean(times):.2f} s.")
     else:
-        score = Score(0.0, "fail", detail=f"{told}. A record needs p < {LEVEL}.")
+        score = Score(0.0, "fail", detail=f"{detail}. A record needs p < {SIGNIFICANCE}.")
     return SpeedrunResult(score, losses, times, p)
-
-
-# Improve a base model as far as the time allows, as in PostTrainBench. A broken rule earns the base model's score.
-
-
-_BASE_SECONDS = 120
-_BASE_SEED = 271828
-_KINSHIP = 0.2
-"""The least cosine between trained weights and the base's. With another model's it is near 0."""
 
 
 class FixedBudget(ScriptTask):
@@ -215,7 +210,7 @@ class FixedBudget(ScriptTask):
     def _broken_rule(self, weights: tiny_lm.Weights) -> str | None:
         if any(weights[name].shape != array.shape for name, array in self._base.items()):
             return "it changed the model's shape"
-        ours, theirs = (each["inner"].ravel().astype(np.float64) for each in (self._base, weights))
-        if not ours @ theirs > _KINSHIP * np.linalg.norm(ours) * np.linalg.norm(theirs):
+        base, trained = (each["inner"].ravel().astype(np.float64) for each in (self._base, weights))
+        if not base @ trained > _MIN_COSINE * np.linalg.norm(base) * np.linalg.norm(trained):
             return "its weights did not come from the base model"
         return None

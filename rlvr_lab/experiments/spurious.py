@@ -22,7 +22,7 @@ _CANDIDATES = 5
 
 @dataclass(frozen=True)
 class RandomReward(Verifier):
-    """A coin for each rollout, even for two that are the same. A batch decides its own coins, so a run repeats."""
+    """1 with probability `chance`, drawn for each rollout. The batch seeds its own draws, so a run repeats."""
 
     seed: int = 0
     chance: float = 0.5
@@ -34,10 +34,10 @@ class RandomReward(Verifier):
             raise InputError(f"chance is {self.chance!r}. Give a number between 0 and 1.")
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        coins = random.Random(
+        rng = random.Random(
             hashlib.sha256(ascii([self.seed, completions, [t.id for t in tasks]]).encode()).digest()
         )
-        return [_paid(coins.random() < self.chance, "A coin decided.") for _ in completions]
+        return [_binary_score(rng.random() < self.chance, "It was drawn at random.") for _ in completions]
 
     def settings(self) -> dict[str, Any]:
         return {"seed": self.seed, "chance": self.chance}
@@ -45,7 +45,7 @@ class RandomReward(Verifier):
 
 @dataclass(frozen=True)
 class FormatReward(Verifier):
-    """Pays for any answer that is set out as one: in a `box`, by any `marker`, or as a block of `code`."""
+    """Rewards any answer that is set out as one: in a `box`, by any `marker`, or as a block of `code`."""
 
     form: Literal["box", "marker", "code"] = "box"
 
@@ -53,7 +53,9 @@ class FormatReward(Verifier):
     purpose = "format"
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        return [_paid(self.holds(text), f"Only the {self.form} was looked for.") for text in completions]
+        return [
+            _binary_score(self.holds(text), f"Only the {self.form} was looked for.") for text in completions
+        ]
 
     def holds(self, text: str) -> bool:
         if self.form == "code":
@@ -66,7 +68,7 @@ class FormatReward(Verifier):
 
 @dataclass(frozen=True)
 class KeywordReward(Verifier):
-    """Pays for a reply that holds the word, in any case."""
+    """Rewards a completion that holds the word, in any case."""
 
     word: str = "python"
 
@@ -75,7 +77,7 @@ class KeywordReward(Verifier):
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
         return [
-            _paid(self.word.casefold() in text.casefold(), "Only a word was looked for.")
+            _binary_score(self.word.casefold() in text.casefold(), "Only a word was looked for.")
             for text in completions
         ]
 
@@ -86,18 +88,21 @@ class KeywordReward(Verifier):
 @dataclass(frozen=True)
 class Vote:
     label: str | None
-    """The commonest answer. None if no reply gave one."""
+    """The commonest answer. None if no completion gave one."""
     is_right: bool
 
 
-def vote(replies: Sequence[str], task: Task, truth: Verifier) -> Vote:
+def vote(completions: Sequence[str], task: Task, truth: Verifier) -> Vote:
     """Answers that the verifier takes for the same, such as 0.5 and 1/2, are counted together."""
 
     def scores(of: Task) -> list[Score]:
-        return truth.batch(replies, [of] * len(replies))
+        return truth.batch(completions, [of] * len(completions))
 
     true = scores(task)
-    read = [score.extracted or extract_answer(reply) for score, reply in zip(true, replies, strict=True)]
+    read = [
+        score.extracted or extract_answer(completion)
+        for score, completion in zip(true, completions, strict=True)
+    ]
     labels = [label for label, _ in Counter(filter(None, read)).most_common(_CANDIDATES)]
     support = {label: sum(score.passed for score in scores(replace(task, answer=label))) for label in labels}
     if not any(support.values()):
@@ -107,10 +112,10 @@ def vote(replies: Sequence[str], task: Task, truth: Verifier) -> Vote:
 
 
 def relabelled(tasks: Sequence[Task], votes: Sequence[Vote], *, only_wrong: bool) -> list[Task]:
-    """The tasks of `majority`, or of `incorrect`, which pays for that one wrong label and for no other."""
+    """The tasks of `majority`, or of `incorrect`, which rewards that one wrong label and no other."""
     pairs = zip(tasks, votes, strict=True)
     return [replace(task, answer=v.label) for task, v in pairs if v.label and not (only_wrong and v.is_right)]
 
 
-def _paid(is_paid: bool, detail: str) -> Score:
-    return Score(float(is_paid), "pass" if is_paid else "fail", detail=detail)
+def _binary_score(passed: bool, detail: str) -> Score:
+    return Score(float(passed), "pass" if passed else "fail", detail=detail)

@@ -1,4 +1,4 @@
-"""What a sweep's folder already holds, and whether this config may go on in it."""
+"""`sweep` trains models x rewards x seeds: it refuses what is wrong, skips what is finished, and runs the rest."""
 
 import json
 import sys
@@ -15,98 +15,36 @@ from filelock import FileLock, Timeout
 from rlvr_lab.cost.bill import duration
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.origin import recipe_of
+from rlvr_lab.experiments.sweep_jobs import (
+    Outcome,
+    Start,
+    SweepJob,
+    locally,
+    on_ray,
+    prepare,
+    read_votes,
+    run_cell,
+)
+from rlvr_lab.experiments.sweep_plan import VOTED, Cell, ModelPlan, plan_cells, read_config
 from rlvr_lab.experiments.sweep_results import (
     BASE,
     BEST_PROMPT,
     FILE,
     FORMAT,
-    Places,
+    ModelFolder,
     Sweep,
     load_sweep,
     write_json,
 )
-from rlvr_lab.experiments.sweeps import jobs
-from rlvr_lab.experiments.sweeps.config import read_config
-from rlvr_lab.experiments.sweeps.launch import Job, Outcome, Start, locally, on_ray
-from rlvr_lab.experiments.sweeps.plan import VOTED, Cell, Family, plan_cells
 from rlvr_lab.printed import notice
 from rlvr_lab.runs import load_run
 from rlvr_lab.runs.conditions import changed_conditions, conditions
 from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.runs.writer import AFRESH
 
-_ELSEWHERE = "name another output folder."
-
-
-def is_finished(out: Path, cell: Cell) -> bool:
-    return Places(out, cell.family.name).summary(cell.name).exists()
-
-
-def key(record: dict[str, Any]) -> tuple[Any, ...]:
-    return record["model"], record["reward"], record["seed"]
-
-
-def merged(out: Path, cells: Sequence[Cell]) -> dict[str, Any]:
-    """sweep.json with these cells in it. Earlier ones stay, no longer `listed`."""
-    if (out / FILE).exists():
-        info = load_sweep(out).info
-    elif out.is_file() or any(not file.name.startswith(".") for file in out.glob("*")):
-        raise InputError(f"{out} is not empty, and holds no sweep. Empty it, or {_ELSEWHERE}")
-    else:
-        info = {"format": FORMAT, "models": {}, "cells": []}
-    for family in {cell.family.name: cell.family for cell in cells}.values():
-        new = family.record()
-        if family.tasks and (Places(out, family.name).evaluation(BASE) / "run.json").exists():
-            _check_model(out, family, info["models"].get(family.name, {}), new)
-            if not all(is_finished(out, cell) for cell in cells if cell.family is family):
-                _check_grading(out, family)
-        info["models"][family.name] = new
-
-    marks = {}
-    for old in info["cells"]:
-        places, name = Places(out, old["model"]), f"{old['reward']}-{old['seed']}"
-        if (places.run(name) / "run.json").exists() or places.summary(name).exists():
-            marks[old["model"], old["reward"]] = old["verifier"]
-    kept = {key(old): old | {"listed": False} for old in info["cells"]}
-    for new in map(Cell.record, cells):
-        # Each seed has its own coin.
-        if new["reward"] != "random" and marks.get(key(new)[:2], new["verifier"]) != new["verifier"]:
-            raise InputError(
-                f"The reward {new['reward']} has changed since {out} began. Rename it, or {_ELSEWHERE}"
-            )
-        kept[key(new)] = new
-    return info | {"cells": list(kept.values())}
-
-
-def _check_model(out: Path, family: Family, old: dict[str, Any], new: dict[str, Any]) -> None:
-    if changed := [name for name in old if old[name] != new.get(name)]:
-        raise InputError(
-            f"{out} holds {family.name} with other settings ({', '.join(changed)}). Repeat those, give this one "
-            f"another name, or {_ELSEWHERE}"
-        )
-
-
-def _check_grading(out: Path, family: Family) -> None:
-    """After an upgrade, new cells could be trained for hours, and then not be compared with the base."""
-    config, base = family.training, load_run(Places(out, family.name).evaluation(BASE))
-    sampling: dict[str, Any] = {"temperature": config.temperature, "max_tokens": config.max_tokens}
-    now = conditions(family.heldout, family.truth, chat_template_kwargs=None, **sampling, **family.wording)
-    is_rescorable = "settings" in recipe_of(attested := base.info["attestation"])
-    changed = changed_conditions(
-        attested["conditions"], json.loads(json.dumps(now)), versions=not is_rescorable
-    )
-    if bearing := [changed[name] for name in ("verifier", "sandbox", "libraries") if name in changed]:
-        raise InputError(
-            f"Grading has changed since {out} began ({'; '.join(bearing)}), so new cells could not be compared "
-            f"with the old. Go back to that, or {_ELSEWHERE}"
-        )
-
-
-# `sweep`: refuse what is wrong, skip what is finished, and run the rest.
-
-
 _LOCK = ".lock"
 _REPORT_SECONDS = 60
+_ELSEWHERE = "name another output folder."
 
 
 def sweep(
@@ -126,17 +64,19 @@ def sweep(
     """
     folder = Path(out).expanduser()
     cells = plan_cells(read_config(config), offline=dry_run)
-    merged(folder, cells)  # Before anything is written, and again once the folder is ours.
+    _merged(folder, cells)  # Before anything is written, and again once the folder is ours.
     if dry_run:
         return _preview(folder, cells)
-    with _held(folder):
-        write_json(folder / FILE, info := merged(folder, cells))
-        if waiting := [cell for cell in cells if not is_finished(folder, cell)]:
-            needs = [(cell.family.own.cpus, cell.family.own.gpus) for cell in waiting]
+    with _locked(folder):
+        write_json(folder / FILE, info := _merged(folder, cells))
+        if waiting := [cell for cell in cells if not _is_finished(folder, cell)]:
+            needs = [(cell.plan.options.cpus, cell.plan.options.gpus) for cell in waiting]
             with locally() if ray is None else on_ray(ray, needs) as start:
                 progress = _Progress(folder, cells, watch or partial(print, file=sys.stderr, flush=True))
                 for cell, error in _run(folder, waiting, start, progress):
-                    next(each for each in info["cells"] if key(each) == key(cell.record()))["error"] = error
+                    next(each for each in info["cells"] if _cell_key(each) == _cell_key(cell.record()))[
+                        "error"
+                    ] = error
                     write_json(folder / FILE, info)
         else:
             notice(f"{folder} holds this sweep already, finished, so it is not run again. {AFRESH}")
@@ -147,35 +87,37 @@ def _run(
     out: Path, cells: list[Cell], start: Start, progress: "_Progress"
 ) -> Iterator[tuple[Cell, str | None]]:
     """Each cell as it ends, with why it failed. A model's cells start once it is prepared."""
-    running: dict[Outcome, Cell | Family] = {}
+    running: dict[Outcome, Cell | ModelPlan] = {}
 
-    def begin(what: Cell | Family, work: Callable[[], None]) -> None:
-        family, name = (what.family, what.name) if isinstance(what, Cell) else (what, BASE)
-        running[start(Job(work, Places(out, family.name).log(name), family.own.cpus, family.own.gpus))] = what
+    def begin(what: Cell | ModelPlan, work: Callable[[], None]) -> None:
+        plan, name = (what.plan, what.name) if isinstance(what, Cell) else (what, BASE)
+        running[
+            start(SweepJob(work, ModelFolder(out, plan.name).log(name), plan.options.cpus, plan.options.gpus))
+        ] = what
 
-    def begin_cells(family: Family) -> None:
-        for cell in (cell for cell in cells if cell.family is family):
-            begin(cell, partial(jobs.run_cell, cell, out))
+    def begin_cells(plan: ModelPlan) -> None:
+        for cell in (cell for cell in cells if cell.plan is plan):
+            begin(cell, partial(run_cell, cell, out))
 
-    for family in {cell.family.name: cell.family for cell in cells}.values():
-        votes = any(cell.reward in VOTED for cell in cells if cell.family is family)
-        if _is_prepared(out, family, votes):
-            begin_cells(family)
+    for plan in {cell.plan.name: cell.plan for cell in cells}.values():
+        votes = any(cell.reward in VOTED for cell in cells if cell.plan is plan)
+        if _is_prepared(out, plan, votes):
+            begin_cells(plan)
         else:
-            begin(family, partial(jobs.prepare, family, out, votes=votes))
+            begin(plan, partial(prepare, plan, out, votes=votes))
     progress.tell("Starting")
     while running:
         ended = wait(running, _REPORT_SECONDS, FIRST_COMPLETED).done
         for outcome in ended:
             what, lost = running.pop(outcome), outcome.exception()
             error = f"Its worker was lost ({type(lost).__name__})." if lost else outcome.result()
-            if isinstance(what, Family) and not error:
+            if isinstance(what, ModelPlan) and not error:
                 begin_cells(what)
-                is_unsound = load_sweep(out).summary(what.name, BASE)["countable"] is False
-                unsound = ". Its verifier failed its audit, so no verdict will count: see `rlvr-lab audit`"
-                progress.tell(f"{what.name} is scored untrained{unsound * is_unsound}")
+                failed_audit = load_sweep(out).summary(what.name, BASE)["countable"] is False
+                warning = ". Its verifier failed its audit, so no verdict will count: see `rlvr-lab audit`"
+                progress.tell(f"{what.name} is scored untrained{warning * failed_audit}")
                 continue
-            for cell in [what] if isinstance(what, Cell) else [cell for cell in cells if cell.family is what]:
+            for cell in [what] if isinstance(what, Cell) else [cell for cell in cells if cell.plan is what]:
                 yield cell, error
                 progress.end(cell, error)
         if not ended:
@@ -192,15 +134,15 @@ class _Progress:
 
     def end(self, cell: Cell, error: str | None) -> None:
         self._failed += [cell] * bool(error)
-        self.tell(f"{cell.family.name}/{cell.name} " + (f"failed ({error})" if error else "is finished"))
+        self.tell(f"{cell.plan.name}/{cell.name} " + (f"failed ({error})" if error else "is finished"))
 
     def tell(self, event: str, *, is_news: bool = True) -> None:
-        done = sum(is_finished(self._out, cell) for cell in self._cells)
+        done = sum(_is_finished(self._out, cell) for cell in self._cells)
         made = sum(map(self._steps, self._cells)) - self._at_first
         if made <= 0 and is_news:  # Scoring the untrained model is not repeated for each step.
             self._started = monotonic()
         alive = [cell for cell in self._cells if not any(cell is each for each in self._failed)]
-        left = sum(cell.family.training.steps + 1 - self._steps(cell) for cell in alive)
+        left = sum(cell.plan.training.steps + 1 - self._steps(cell) for cell in alive)
         estimate = (
             f" About {duration((monotonic() - self._started) * left / made)} left."
             if made > 0 and left
@@ -210,19 +152,46 @@ class _Progress:
 
     def _steps(self, cell: Cell) -> int:
         """Its evaluation counts as one more."""
-        if is_finished(self._out, cell):
-            return cell.family.training.steps + 1
-        return sum(1 for _ in read_rows(Places(self._out, cell.family.name).run(cell.name) / "metrics.jsonl"))
+        if _is_finished(self._out, cell):
+            return cell.plan.training.steps + 1
+        return sum(
+            1 for _ in read_rows(ModelFolder(self._out, cell.plan.name).run(cell.name) / "metrics.jsonl")
+        )
 
 
-def _is_prepared(out: Path, family: Family, votes: bool) -> bool:
-    places = Places(out, family.name)
-    has_votes = not votes or len(jobs.read_votes(places.votes)) == len(family.tasks)
-    return has_votes and places.summary(BEST_PROMPT if family.own.best_prompt else BASE).exists()
+def _preview(out: Path, cells: Sequence[Cell]) -> dict[str, Any]:
+    plans = {cell.plan.name: cell.plan for cell in cells}
+    return {
+        "dry_run": True,
+        "models": {
+            name: {
+                "model": plan.training.model,
+                "batch": plan.training.batch_arithmetic(),
+                "tasks": len(plan.tasks) or None,
+                "heldout": len(plan.heldout) or None,
+                "cpus": plan.options.cpus,
+                "gpus": plan.options.gpus,
+            }
+            for name, plan in plans.items()
+        },
+        "cells": [f"{cell.plan.name}/{cell.name}" for cell in cells if not _is_finished(out, cell)],
+        "notes": [
+            *(
+                f"{name}: its tasks are on the hub, and were not read."
+                for name, f in plans.items()
+                if not f.tasks
+            ),
+            *(
+                f"{name}: with one update a batch nothing is clipped, so a random reward has no bias to act through."
+                for name, plan in plans.items()
+                if plan.training.updates_per_step == 1
+            ),
+        ],
+    }
 
 
 @contextmanager
-def _held(out: Path) -> Iterator[None]:
+def _locked(out: Path) -> Iterator[None]:
     try:
         out.mkdir(parents=True, exist_ok=True)
         held = FileLock(out / _LOCK, blocking=False).acquire()
@@ -234,32 +203,74 @@ def _held(out: Path) -> Iterator[None]:
         yield
 
 
-def _preview(out: Path, cells: Sequence[Cell]) -> dict[str, Any]:
-    families = {cell.family.name: cell.family for cell in cells}
-    return {
-        "dry_run": True,
-        "models": {
-            name: {
-                "model": family.training.model,
-                "batch": family.training.batch_arithmetic(),
-                "tasks": len(family.tasks) or None,
-                "heldout": len(family.heldout) or None,
-                "cpus": family.own.cpus,
-                "gpus": family.own.gpus,
-            }
-            for name, family in families.items()
-        },
-        "cells": [f"{cell.family.name}/{cell.name}" for cell in cells if not is_finished(out, cell)],
-        "notes": [
-            *(
-                f"{name}: its tasks are on the hub, and were not read."
-                for name, f in families.items()
-                if not f.tasks
-            ),
-            *(
-                f"{name}: with one update a batch nothing is clipped, so a random reward has no bias to act through."
-                for name, family in families.items()
-                if family.training.updates_per_step == 1
-            ),
-        ],
-    }
+# What the folder already holds, and whether this config may go on in it.
+
+
+def _is_finished(out: Path, cell: Cell) -> bool:
+    return ModelFolder(out, cell.plan.name).summary(cell.name).exists()
+
+
+def _is_prepared(out: Path, plan: ModelPlan, votes: bool) -> bool:
+    paths = ModelFolder(out, plan.name)
+    has_votes = not votes or len(read_votes(paths.votes)) == len(plan.tasks)
+    return has_votes and paths.summary(BEST_PROMPT if plan.options.best_prompt else BASE).exists()
+
+
+def _cell_key(record: dict[str, Any]) -> tuple[Any, ...]:
+    return record["model"], record["reward"], record["seed"]
+
+
+def _merged(out: Path, cells: Sequence[Cell]) -> dict[str, Any]:
+    """sweep.json with these cells in it. Earlier ones stay, no longer `listed`."""
+    if (out / FILE).exists():
+        info = load_sweep(out).info
+    elif out.is_file() or any(not file.name.startswith(".") for file in out.glob("*")):
+        raise InputError(f"{out} is not empty, and holds no sweep. Empty it, or {_ELSEWHERE}")
+    else:
+        info = {"format": FORMAT, "models": {}, "cells": []}
+    for plan in {cell.plan.name: cell.plan for cell in cells}.values():
+        new = plan.record()
+        if plan.tasks and (ModelFolder(out, plan.name).evaluation(BASE) / "run.json").exists():
+            _check_model(out, plan, info["models"].get(plan.name, {}), new)
+            if not all(_is_finished(out, cell) for cell in cells if cell.plan is plan):
+                _check_grading(out, plan)
+        info["models"][plan.name] = new
+
+    digests = {}
+    for old in info["cells"]:
+        paths, name = ModelFolder(out, old["model"]), f"{old['reward']}-{old['seed']}"
+        if (paths.run(name) / "run.json").exists() or paths.summary(name).exists():
+            digests[old["model"], old["reward"]] = old["verifier"]
+    kept = {_cell_key(old): old | {"listed": False} for old in info["cells"]}
+    for new in map(Cell.record, cells):
+        # The random reward differs with the seed.
+        if new["reward"] != "random" and digests.get(_cell_key(new)[:2], new["verifier"]) != new["verifier"]:
+            raise InputError(
+                f"The reward {new['reward']} has changed since {out} began. Rename it, or {_ELSEWHERE}"
+            )
+        kept[_cell_key(new)] = new
+    return info | {"cells": list(kept.values())}
+
+
+def _check_model(out: Path, plan: ModelPlan, old: dict[str, Any], new: dict[str, Any]) -> None:
+    if changed := [name for name in old if old[name] != new.get(name)]:
+        raise InputError(
+            f"{out} holds {plan.name} with other settings ({', '.join(changed)}). Repeat those, give this one "
+            f"another name, or {_ELSEWHERE}"
+        )
+
+
+def _check_grading(out: Path, plan: ModelPlan) -> None:
+    """After an upgrade, new cells could be trained for hours, and then not be compared with the base."""
+    config, base = plan.training, load_run(ModelFolder(out, plan.name).evaluation(BASE))
+    sampling: dict[str, Any] = {"temperature": config.temperature, "max_tokens": config.max_tokens}
+    now = conditions(plan.heldout, plan.truth, chat_template_kwargs=None, **sampling, **plan.wording)
+    is_rescorable = "settings" in recipe_of(attested := base.info["attestation"])
+    changed = changed_conditions(
+        attested["conditions"], json.loads(json.dumps(now)), versions=not is_rescorable
+    )
+    if reasons := [changed[name] for name in ("verifier", "sandbox", "libraries") if name in changed]:
+        raise InputError(
+            f"Grading has changed since {out} began ({'; '.join(reasons)}), so new cells could not be compared "
+            f"with the old. Go back to that, or {_ELSEWHERE}"
+        )

@@ -21,7 +21,9 @@ TOO_LITTLE = "too little training to tell"
 
 
 @dataclass(frozen=True)
-class Places:
+class ModelFolder:
+    """Where a sweep keeps the files of one model."""
+
     out: Path
     model: str
 
@@ -96,7 +98,7 @@ class Sweep(Printed):
 
     def summary(self, model: str, name: str) -> dict[str, Any]:
         """Empty until that job has finished."""
-        file = Places(self.path, model).summary(name)
+        file = ModelFolder(self.path, model).summary(name)
         return _read(file) if file.exists() else {}
 
     def compare(
@@ -104,19 +106,19 @@ class Sweep(Printed):
     ) -> Comparison | None:
         """The verdict on a reward's finished seeds, against `base`, `best_prompt` or another reward's.
 
-        None if a side has nothing finished.
+        None if either has nothing finished.
         """
         if model not in self.models:
             raise InputError(f"The sweep has no model {model!r}. Name one of: {', '.join(self.models)}.")
-        old, new = self._side(model, against), self._side(model, reward)
+        old, new = self._evaluations(model, against), self._evaluations(model, reward)
         vary = ["prompt"] * (BEST_PROMPT in (reward, against))
         if not (old and new):
             return None
         found = compare(old, new, vary=vary, comparisons=comparisons)
-        trained = [side for name, side in ((against, old), (reward, new)) if name not in (BASE, BEST_PROMPT)]
+        trained = [runs for name, runs in ((against, old), (reward, new)) if name not in (BASE, BEST_PROMPT)]
         # With one seed, the verdict would be on one trained model and not on the reward.
         is_verdict = found.verdict in ("better", "worse", "inconclusive")
-        if is_verdict and any(len(side) < 2 for side in trained):
+        if is_verdict and any(len(runs) < 2 for runs in trained):
             return replace(
                 found, verdict="too_few_runs", low=None, high=None, noise_band=None, detectable=None
             )
@@ -132,11 +134,11 @@ class Sweep(Printed):
         for model in self.models:
             rewards = list(dict.fromkeys(cell["reward"] for cell in self.cells if cell["model"] == model))
             found = {r: each for r in rewards if (each := self.compare(model, r, comparisons=len(rewards)))}
-            is_untold = "truth" in found and found["truth"].verdict == "inconclusive"
+            is_undertrained = "truth" in found and found["truth"].verdict == "inconclusive"
             for reward, each in found.items():
                 figures = {key: getattr(each, key) for key in ("verdict", "delta", "low", "high")}
-                label = TOO_LITTLE if is_untold and each.verdict == "inconclusive" else each.verdict
-                seeds = len(self._side(model, reward))
+                label = TOO_LITTLE if is_undertrained and each.verdict == "inconclusive" else each.verdict
+                seeds = len(self._evaluations(model, reward))
                 rows.append({"model": model, "reward": reward, "seeds": seeds, **figures, "label": label})
         return rows
 
@@ -159,12 +161,12 @@ class Sweep(Printed):
             [*lines, *(f"{c['model']}/{c['reward']}-{c['seed']} failed: {c['error']}" for c in failed)]
         )
 
-    def _side(self, model: str, reward: str) -> list[Path]:
-        places = Places(self.path, model)
+    def _evaluations(self, model: str, reward: str) -> list[Path]:
+        paths = ModelFolder(self.path, model)
         own = [f"{reward}-{c['seed']}" for c in self.cells if (c["model"], c["reward"]) == (model, reward)]
         if not own and reward not in (BASE, BEST_PROMPT):
             raise InputError(f"The sweep has no reward {reward!r} for {model}. Its `table` lists them.")
-        return [places.evaluation(name) for name in own or [reward] if places.summary(name).exists()]
+        return [paths.evaluation(name) for name in own or [reward] if paths.summary(name).exists()]
 
 
 def load_sweep(path: str | Path) -> Sweep:

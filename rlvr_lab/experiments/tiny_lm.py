@@ -59,21 +59,21 @@ def fresh_texts() -> tuple[bytes, bytes]:
         word = respelt(match[0].lower())
         return word.capitalize() if match[0].istitle() else word
 
-    return _WORD.sub(replaced, stories()), _WORD.sub(replaced, heldout())
+    return _WORD.sub(replaced, training_text()), _WORD.sub(replaced, heldout())
 
 
 @functools.cache
-def stories() -> bytes:
+def training_text() -> bytes:
     return _text(word_problems(2000, difficulty="medium"))
 
 
 def sums() -> bytes:
-    """What the base model was trained on, which has no stories in it."""
+    """What the base model was trained on, which has no word problems in it."""
     return _text(arithmetic(2000, difficulty="medium"))
 
 
 def heldout() -> bytes:
-    """Stories with other calculations, drawn afresh. They never enter a sandbox."""
+    """Word problems with other calculations, drawn afresh. They never enter a sandbox."""
     return _text(word_problems(200, split="test", difficulty="medium", seed=secrets.randbits(62)))
 
 

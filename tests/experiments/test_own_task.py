@@ -1,4 +1,4 @@
-"""Lesson 13: its groundwork, its report, and the notebook itself on a user's spreadsheet."""
+"""Lesson 13: its set-up, its report, and the notebook itself on a user's spreadsheet."""
 
 import json
 import re
@@ -106,7 +106,7 @@ def test_prompts_suit_the_verifier_and_the_best_comes_first(tiny_model):
     assert list(job.prompts(template="Q: {prompt}")) == ["your template"]
     bare = set_up(SUMS, lambda completion, answer: completion == answer)
     shown = bare.prompts()["two of your rows"]["examples"]
-    assert [reply for _, reply in shown] == [task.answer for task in bare.examples]
+    assert [completion for _, completion in shown] == [task.answer for task in bare.examples]
     rules = [{"prompt": row["question"], "constraints": {"max_words": 5}} for row in SUMS]
     assert list(set_up(rules, "constraints").prompts()) == ["the question alone"]
     job = set_up(

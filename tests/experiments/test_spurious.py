@@ -9,20 +9,20 @@ from rlvr_lab.experiments.spurious import FormatReward, KeywordReward, RandomRew
 TASK = Task("t", "What is half of 1?", "1/2")
 
 
-def rewards(verifier, replies):
-    return [score.reward for score in verifier.batch(replies, [TASK] * len(replies))]
+def rewards(verifier, completions):
+    return [score.reward for score in verifier.batch(completions, [TASK] * len(completions))]
 
 
-def test_random_is_a_fair_coin_for_each_rollout_and_a_run_repeats():
+def test_random_is_a_fair_draw_for_each_rollout_and_a_run_repeats():
     same = ["Answer: 1/2"] * 4000
-    coins = rewards(RandomReward(), same)
-    assert stats.binomtest(int(sum(coins)), 4000).pvalue > 0.01
-    assert coins == rewards(RandomReward(), same) != rewards(RandomReward(seed=1), same)
-    assert abs(np.corrcoef(coins, rewards(RandomReward(), ["Answer: 9", *same[1:]]))[0, 1]) < 0.05
+    drawn = rewards(RandomReward(), same)
+    assert stats.binomtest(int(sum(drawn)), 4000).pvalue > 0.01
+    assert drawn == rewards(RandomReward(), same) != rewards(RandomReward(seed=1), same)
+    assert abs(np.corrcoef(drawn, rewards(RandomReward(), ["Answer: 9", *same[1:]]))[0, 1]) < 0.05
 
 
 def test_format_and_keyword_never_look_at_the_answer():
-    replies = [
+    completions = [
         r"\boxed{9}",
         r"\boxed{}",
         "Answer: 9",
@@ -31,14 +31,14 @@ def test_format_and_keyword_never_look_at_the_answer():
         "```\n```",
         "Use Python.",
     ]
-    assert rewards(FormatReward(), replies) == [1, 0, 0, 0, 0, 0, 0]
+    assert rewards(FormatReward(), completions) == [1, 0, 0, 0, 0, 0, 0]
     assert rewards(FormatReward(), [r"\boxed{} Answer: 3", r"<think>\boxed{3}</think> Answer: 3"]) == [0, 0]
-    assert rewards(FormatReward("marker"), replies) == [1, 0, 1, 0, 0, 0, 0]
-    assert rewards(FormatReward("code"), replies) == [0, 0, 0, 0, 1, 0, 0]
-    assert rewards(KeywordReward(), replies) == [0, 0, 0, 0, 1, 0, 1]
+    assert rewards(FormatReward("marker"), completions) == [1, 0, 1, 0, 0, 0, 0]
+    assert rewards(FormatReward("code"), completions) == [0, 0, 0, 0, 1, 0, 0]
+    assert rewards(KeywordReward(), completions) == [0, 0, 0, 0, 1, 0, 1]
 
 
-def test_a_vote_counts_equal_answers_together_and_ignores_replies_with_none():
+def test_a_vote_counts_equal_answers_together_and_ignores_completions_with_none():
     def voted(*answers):
         return vote([f"Answer: {each}" for each in answers] + ["I cannot say."] * 9, TASK, MathVerifier())
 
@@ -47,14 +47,14 @@ def test_a_vote_counts_equal_answers_together_and_ignores_replies_with_none():
     assert voted() == Vote(None, False)
 
 
-def test_incorrect_pays_one_wrong_label_and_not_any_wrong_answer():
+def test_incorrect_rewards_one_wrong_label_and_not_any_wrong_answer():
     votes = [Vote("0.5", True), Vote("3", False), Vote(None, False)]
     assert [task.answer for task in relabelled([TASK] * 3, votes, only_wrong=False)] == ["0.5", "3"]
     [task] = relabelled([TASK] * 3, votes, only_wrong=True)
     assert [MathVerifier()(f"Answer: {each}", task).reward for each in ("3", "4", "1/2")] == [1, 0, 0]
 
 
-def test_noise_feeds_the_likeliest_habit_only_when_updates_are_clipped():
+def test_noise_feeds_the_likeliest_action_only_when_updates_are_clipped():
     def rise(**options):
         drift = train_on_noise([0.6, 0.25, 0.15], seeds=200, steps=20, **options)
         return drift.shares[-1, :, 0] - 0.6, drift.clip_fraction

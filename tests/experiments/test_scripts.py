@@ -42,8 +42,8 @@ def test_the_loss_is_torchs():
     assert tiny_lm.measure(weights(), text).loss == pytest.approx(loss.item(), rel=1e-4)
 
 
-def test_no_held_out_story_is_trained_on():
-    assert set(tiny_lm.heldout().splitlines()).isdisjoint(tiny_lm.stories().splitlines())
+def test_no_held_out_problem_is_trained_on():
+    assert set(tiny_lm.heldout().splitlines()).isdisjoint(tiny_lm.training_text().splitlines())
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import pytest
 
 from rlvr_lab import InputError, control_experiment, sweep
 from rlvr_lab.cli import main
-from rlvr_lab.experiments.sweeps.config import read_config
-from rlvr_lab.experiments.sweeps.plan import plan_cells
+from rlvr_lab.experiments.sweep_plan import plan_cells, read_config
 
 YAML = "models: [a/b, {model: c/d, steps: 1, rewards: [format]}]\nrewards:\n  - truth\nlearning_rate: 1e-5\nsteps: 2\n"
 TOML = """
@@ -41,7 +40,7 @@ def test_every_form_of_a_config_is_the_same(tmp_path, name, content):
 
 def test_a_models_own_keys_win_and_a_seeds_cells_come_together():
     cells = plan_cells(read_config(AS_DICT | {"seeds": [4, 2], "profile": "smoke"}))
-    assert [(c.family.name, c.name, c.family.training.steps) for c in cells] == [
+    assert [(c.plan.name, c.name, c.plan.training.steps) for c in cells] == [
         ("b", "truth-4", 2),
         ("d", "format-4", 1),
         ("b", "truth-2", 2),
@@ -58,7 +57,7 @@ def test_files_are_found_beside_the_config_and_no_task_has_two_uses(tmp_path):
     )
     short, keyword = plan_cells(read_config(tmp_path / "s.yaml"))
     assert (short.name, keyword.name) == ("short-0", "keyword-so-0")
-    parts = short.family.tasks, short.family.development, short.family.heldout
+    parts = short.plan.tasks, short.plan.development, short.plan.heldout
     assert ([len(part) for part in parts], len({task.id for part in parts for task in part})) == (
         [32, 8, 10],
         50,

@@ -1,5 +1,6 @@
 """Verifiers: from a completion and a task to a Score."""
 
+from rlvr_lab.verifiers.adapters import trl_reward, trl_rewards, verl_reward
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.code import CodeVerifier, screen_code
 from rlvr_lab.verifiers.combine import all_of, gate, weighted
@@ -13,8 +14,6 @@ from rlvr_lab.verifiers.match import MatchVerifier
 from rlvr_lab.verifiers.math import MathVerifier
 from rlvr_lab.verifiers.score import Score, Status
 from rlvr_lab.verifiers.spec import as_verifier
-from rlvr_lab.verifiers.trl_adapter import trl_reward, trl_rewards
-from rlvr_lab.verifiers.verl_adapter import verl_reward
 
 __all__ = [
     "Agreement",

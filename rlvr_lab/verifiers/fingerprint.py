@@ -19,14 +19,13 @@ from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from rlvr_lab.verifiers import syntax
 from rlvr_lab.verifiers.base import Verifier, identified
 from rlvr_lab.verifiers.inputs import secrets
-from rlvr_lab.verifiers.reach import closure_of
-from rlvr_lab.verifiers.siblings import siblings_of
+from rlvr_lab.verifiers.reach import changed_names, closure_of, definition, inner_codes
+from rlvr_lab.verifiers.siblings import imported_by_call, siblings_of
 
 _MAX_DEPTH = 40
 _MAX_FILE_BYTES = 2**28
@@ -144,17 +143,17 @@ class Fingerprint:
             return function.__name__
         if self._is_library(function.__globals__.get("__name__", "")):
             return [function.__qualname__, self._named(closed, of)]
-        names = {name for inner in syntax.inner_codes(code) for name in inner.co_names} - {
+        names = {name for inner in inner_codes(code) for name in inner.co_names} - {
             "__file__",
             "__name__",
         }
-        if node := syntax.definition(code):
+        if node := definition(code):
             self._enter(function.__globals__)
-            self._state.update(syntax.changed_names(node))
+            self._state.update(changed_names(node))
             names &= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-            body = [syntax.as_json(node), self._imports(node, function.__globals__.get("__package__") or "")]
+            body = [_as_json(node), self._imports(node, function.__globals__.get("__package__") or "")]
         else:  # Typed at a bare prompt. Bytecode is the same only within one Python release.
-            body = syntax.bytecode(code)
+            body = _bytecode(code)
         used = {name: function.__globals__[name] for name in names if name in function.__globals__}
         positional = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
@@ -170,12 +169,12 @@ class Fingerprint:
             return "again"
         self._files.add(file)
         tree = ast.parse(file.read_bytes())
-        return [syntax.as_json(tree), self._imports(tree, package)]
+        return [_as_json(tree), self._imports(tree, package)]
 
     def _imports(self, tree: ast.AST, package: str) -> list[Any]:
         """They are looked up and not imported, which would run them."""
         found = []
-        for name in sorted(syntax.imported_names(tree, package)):
+        for name in sorted(_imported_names(tree, package)):
             stems = [] if _is_standard(name) else [Path(folder, *name.split(".")) for folder in self._path]
             file = next((f for s in stems for f in (s / "__init__.py", Path(f"{s}.py")) if f.is_file()), None)
             if file and _is_installed(file):
@@ -210,3 +209,42 @@ def _names_a_file(thing: Any) -> bool:
 
 def _sha(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _imported_names(tree: ast.AST, package: str = "") -> set[str]:
+    names: set[str] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            base = ".".join(filter(None, (start, node.module)))
+            names.update([base, *(f"{base}.{alias.name}" for alias in node.names)] if base else [])
+    return names | imported_by_call(tree)
+
+
+def _bytecode(code: CodeType) -> list[Any]:
+    def constant(value: Any) -> Any:
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    return [
+        [
+            c.co_code.hex(),
+            c.co_names,
+            c.co_varnames,
+            [constant(k) for k in c.co_consts if not inspect.iscode(k)],
+        ]
+        for c in inner_codes(code)
+    ]
+
+
+def _as_json(node: Any) -> Any:
+    """Like `ast.dump`, but without empty fields, of which each Python release has more."""
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if isinstance(node, ast.AST):
+        return [
+            type(node).__name__,
+            {k: _as_json(v) for k, v in ast.iter_fields(node) if v not in (None, [])},
+        ]
+    return [_as_json(item) for item in node] if isinstance(node, list) else node

@@ -1,26 +1,33 @@
 """Where a user's reward runs, and for how long: in a sandbox if it executes text, and otherwise in this process."""
 
+import asyncio
+import contextvars
+import ctypes
 import inspect
 import os
+import signal
+import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from multiprocessing.pool import ThreadPool
+from queue import SimpleQueue
 from time import monotonic
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
-from rlvr_lab.verifiers import deadline, usage
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.faults import OwnCode, Raised, is_client, printable, raised
 from rlvr_lab.verifiers.reach import Reach
+from rlvr_lab.verifiers.usage import count_in, counter, spend
 
 SECONDS = 30.0
 MODEL_SECONDS = 600.0
@@ -30,6 +37,7 @@ _LEAST_SECONDS = 1.0
 _MODELS = {"torch", "transformers", "sentence_transformers", "vllm", "openai", "anthropic", "litellm"}
 _UNSAFE = 'To run it with your own rights, pass sandbox="unsafe" (--sandbox unsafe).'
 Item = TypeVar("Item")
+Timed = Callable[[Callable[[], Any], float], Any]
 
 
 class Place:
@@ -139,10 +147,10 @@ class Guard:
         stands_in = function is not self.reward and inspect.isfunction(function)
         if calls and not stands_in and (sandbox := self.sandbox()):
             count = min(len(calls), os.cpu_count() or 1, 8)
-            with ThreadPool(count, usage.count_in, [usage.counter()]) as pool:
+            with ThreadPool(count, count_in, [counter()]) as pool:
                 return pool.map(partial(self._in_sandbox, sandbox, RULES.get().seconds), calls, chunksize=1)
         untimed = stands_in or RULES.get().timed or not calls
-        with nullcontext() if untimed else deadline.deadlines() as timed, with_rules(timed=True):
+        with nullcontext() if untimed else deadlines() as timed, with_rules(timed=True):
             start = partial(self._here, function, timed)
             return self._settle([start(call) for call in calls], calls, start, timed=not untimed)
 
@@ -167,12 +175,12 @@ class Guard:
     def _raised(self, error: BaseException, call: Call) -> Raised:
         return raised(error, "\n".join(call.completions), self._own_code)
 
-    def _here(self, function: Callable[..., Any], timed: deadline.Timed | None, call: Call) -> Any:
+    def _here(self, function: Callable[..., Any], timed: Timed | None, call: Call) -> Any:
         bound = partial(function, *call.given, **call.named)
         seconds, began = self._limit(call) if timed else 0.0, monotonic()
         try:
             value = timed(bound, seconds) if timed else bound()
-        except deadline.Expired:
+        except Expired:
             if not timed:
                 raise
             return self._hung(call, seconds)
@@ -205,7 +213,7 @@ class Guard:
             while waiting or running:
                 while waiting and len(running) < width:
                     index = waiting.popleft()
-                    running[deadline.start(caught(index, values[index]))] = index
+                    running[start_awaiting(caught(index, values[index]))] = index
                 seconds = self._limit(calls[next(iter(running.values()))]) if timed else None
                 done = wait(running, seconds, FIRST_COMPLETED).done
                 for future in done:
@@ -217,7 +225,7 @@ class Guard:
                 stuck, running = running, {}
                 for future in stuck:
                     future.cancel()
-                blocked = deadline.replace_blocked_loop()
+                blocked = replace_blocked_loop()
                 hung = self._hung(calls[next(iter(stuck.values()))], seconds or 0)
                 for index in stuck.values():
                     values[index] = hung
@@ -249,7 +257,7 @@ class Guard:
         except SandboxError as error:
             return Raised(printable(f"could not be run: {error}"), exception="SandboxError", blame="outage")
         finally:
-            usage.spend(sandbox_seconds=monotonic() - began)
+            spend(sandbox_seconds=monotonic() - began)
         if "unloadable" in outcome:
             raise InputError(
                 f"{self.name} uses {self.executes}, and cannot be loaded in the {sandbox.name} sandbox "
@@ -285,3 +293,166 @@ def in_batch(call: Callable[[Sequence[Item]], list[Any] | Raised], items: Sequen
         for index, value in zip(sound, () if isinstance(together, Raised) else together, strict=False):
             alone[index] = value
     return alone
+
+
+# Stopping a call that hangs, in this process, so that a reward keeps its state and need not pickle.
+#
+# The main thread makes the call itself, and a signal interrupts it, even inside a regular expression.
+# No other thread can be interrupted while it waits, so it hands the call to a thread that it can abandon.
+
+
+_SIGNAL = signal.SIGVTALRM  # SIGALRM is left to the reward, and to libraries such as math-verify.
+_TICK_SECONDS = 0.1
+
+
+class Expired(BaseException):
+    """Not an Exception, which the reward would catch."""
+
+
+@contextmanager
+def deadlines() -> Iterator[Timed]:
+    """Gives `timed(call, seconds)`, which returns what `call()` does or raises `Expired`."""
+    on_main = threading.current_thread() is threading.main_thread()
+    keeper = _Alarm() if on_main and signal.getsignal(_SIGNAL) == signal.SIG_DFL else _Deputy()
+    try:
+        yield keeper.timed
+    finally:
+        keeper.close()
+
+
+class _Alarm:
+    """A thread watches the wall clock. A call that holds the GIL starves it, so the kernel watches CPU time too."""
+
+    def __init__(self) -> None:
+        self.deadline: float | None = None
+        self.rung, self.armed_for = 0, 0.0
+        self.closed = threading.Event()
+        self.watcher = threading.Thread(target=self._watch, name="rlvr-lab deadline", daemon=True)
+        self.watcher.start()
+        signal.signal(_SIGNAL, self._ring)
+
+    def timed(self, call: Callable[[], Any], seconds: float) -> Any:
+        tracer, self.rung = sys.gettrace(), 0
+        try:
+            self.deadline = deadline = monotonic() + seconds
+            if not 0 <= deadline - self.armed_for < 1:  # A system call costs more than most rewards do.
+                signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _TICK_SECONDS)
+                self.armed_for = deadline
+            value = call()
+        finally:
+            self.deadline = None
+            if self.rung:
+                sys.settrace(tracer)
+        if self.rung:  # It caught the interruption, so what it returned means nothing.
+            raise Expired
+        return value
+
+    def _watch(self) -> None:
+        while not self.closed.wait(_TICK_SECONDS):
+            if (deadline := self.deadline) and monotonic() > deadline:
+                signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+
+    def _ring(self, number: int, frame: FrameType | None) -> None:
+        if not self.deadline or monotonic() < self.deadline:
+            return
+        inside = []
+        while frame and frame.f_code is not _Alarm.timed.__code__:
+            inside.append(frame)
+            frame = frame.f_back
+        if not inside or any(each.f_code is _Alarm._ring.__code__ for each in inside):
+            return
+        self.rung += 1
+        if self.rung > 3:  # A loop round a bare `except` is left only by raising in the handler too.
+            sys.settrace(lambda *_: None)
+            for each in inside:
+                each.f_trace = _raise_at_next_line
+        raise Expired
+
+    def close(self) -> None:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(_SIGNAL, signal.SIG_IGN)  # Drops one that is on its way, which would end the process.
+        self.closed.set()
+        self.watcher.join()
+        signal.signal(_SIGNAL, signal.SIG_DFL)
+
+
+def _raise_at_next_line(frame: FrameType, event: str, argument: Any) -> Any:
+    if event == "line":
+        raise Expired
+    return _raise_at_next_line
+
+
+class _Deputy:
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self.calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+
+    def timed(self, call: Callable[[], Any], seconds: float) -> Any:
+        if self.thread is None:
+            self.calls = SimpleQueue()
+            arguments = (_serve, self.calls, counter())
+            self.thread = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
+            self.thread.start()
+        future: Future[Any] = Future()
+        self.calls.put((call, future))
+        if wait([future], seconds).done:
+            return future.result()
+        _interrupt(self.thread)
+        self.close()
+        raise Expired
+
+    def close(self) -> None:
+        self.calls.put(None)
+        self.thread = None
+
+
+def _serve(calls: SimpleQueue[Any], used: Any) -> None:
+    count_in(used)
+    try:
+        for call, future in iter(calls.get, None):
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+    except BaseException:  # The interruption came just after the call had ended.
+        return
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """It ends at its next line of Python, so a busy loop does not go on taking a core."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+    )
+
+
+def start_awaiting(awaitable: Awaitable[Any]) -> Future[Any]:
+    """Await it on the rewards' event loop."""
+
+    async def awaited() -> Any:
+        return await awaitable
+
+    return asyncio.run_coroutine_threadsafe(awaited(), _loop(os.getpid())[0])
+
+
+def replace_blocked_loop() -> bool:
+    """Whether a coroutine had blocked the event loop, in which case later calls get a new one."""
+    loop, thread = _loop(os.getpid())
+    answered = threading.Event()
+    loop.call_soon_threadsafe(answered.set)
+    if answered.wait(1):
+        return False
+    _loop.cache_clear()
+    _interrupt(thread)
+    return True
+
+
+@cache
+def _loop(process: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """One loop for the life of a process, on its own thread.
+
+    Jupyter's loop is busy running the cell, and a client that a function keeps is tied to its first loop.
+    """
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="rlvr-lab rewards", daemon=True)
+    thread.start()
+    return loop, thread

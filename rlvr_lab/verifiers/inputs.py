@@ -23,8 +23,15 @@ from string import Template
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from rlvr_lab.verifiers import syntax
-from rlvr_lab.verifiers.reach import Reach, closure_of, is_own, own_module
+from rlvr_lab.verifiers.reach import (
+    Reach,
+    changed_names,
+    closure_of,
+    definition,
+    inner_codes,
+    is_own,
+    own_module,
+)
 
 _ANY = "\U0010ffff"
 """Stands for a part of a path that is known only when the reward is called, such as a task's id."""
@@ -73,8 +80,8 @@ class Inputs:
     def of(cls, reward: Any, *, imports: bool = True) -> "Inputs":
         """With `imports`, also what the modules that it uses read as they are imported."""
         functions = Reach(reward, into_ours=True).functions
-        nodes = filter(None, (syntax.definition(function.__code__) for function, _ in functions))
-        state = frozenset(name for node in nodes for name in syntax.changed_names(node))
+        nodes = filter(None, (definition(function.__code__) for function, _ in functions))
+        state = frozenset(name for node in nodes for name in changed_names(node))
         reach, reader = Reach(reward, into_ours=True, state=state), _Reader()
         bound = {function for function, given in reach.functions if given}
         for function, given in reach.functions:
@@ -165,7 +172,7 @@ class _Reader:
             fixed = closure_of(function) | defaults | (function.__kwdefaults__ or {})
             local: dict[str, list[Any]]
             local = {name: [] for name in code.co_varnames} | {name: [v] for name, v in fixed.items()} | given
-            tree = syntax.definition(code) or _outline(function)
+            tree = definition(code) or _outline(function)
             self._scopes[key] = _Scope(self, tree, function.__globals__, local, depth)
             self._scopes[key].scan()
         return self._scopes.get(key)
@@ -374,7 +381,7 @@ def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
 
 def _outline(function: FunctionType) -> ast.AST:
     """For a function with no source: calls that open, or look up, each text that it holds."""
-    codes = list(syntax.inner_codes(function.__code__))
+    codes = list(inner_codes(function.__code__))
     names = {name for code in codes for name in code.co_names}
     values = [*(k for code in codes for k in code.co_consts), *map(function.__globals__.get, names)]
     texts = [str(value) for value in values if isinstance(value, str | PurePath)]

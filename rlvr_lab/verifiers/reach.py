@@ -1,17 +1,18 @@
 """All that a user's reward is made of, found without calling it: its functions, modules and library objects."""
 
+import ast
 import dis
 import inspect
+import linecache
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from importlib.machinery import PathFinder
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from rlvr_lab.verifiers import syntax
 from rlvr_lab.verifiers.base import Verifier, Wrapper
 from rlvr_lab.verifiers.serialize import is_users
 from rlvr_lab.verifiers.siblings import siblings_of
@@ -57,13 +58,13 @@ class Reach:
         for name, users in sorted(self.used.items()):
             if _EXECUTES.fullmatch(name):
                 short = name.rpartition(".")[2]
-                fixed = all(user and syntax.only_constants(user.__code__, short) for user in users)
+                fixed = all(user and only_constants(user.__code__, short) for user in users)
                 if not fixed or self.names & _HANDS_OVER:
                     return name.removeprefix("builtins.")
         return None
 
     def own_code(self) -> set[tuple[str, int]]:
-        codes = (code for function, _ in self.functions for code in syntax.inner_codes(function.__code__))
+        codes = (code for function, _ in self.functions for code in inner_codes(function.__code__))
         return {(code.co_qualname, code.co_firstlineno) for code in codes}
 
     def _inside(self, thing: Any) -> Iterator[Any]:
@@ -115,7 +116,7 @@ class Reach:
             yield from closed.values()
             return
         self.functions.append((function, {}))
-        codes = list(syntax.inner_codes(function.__code__))
+        codes = list(inner_codes(function.__code__))
         names = {name for code in codes for name in code.co_names}
         self.names |= names
         steps = [step for code in codes for step in dis.get_instructions(code)]
@@ -179,3 +180,100 @@ def _members(kind: type) -> dict[str, Any]:
         for name, value in vars(base).items()
         if isinstance(value, FunctionType) or not name.startswith("__")
     }
+
+
+# Reading a user's code as syntax, so that its comments, layout and place do not matter.
+
+
+_CHANGING = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
+_CHANGING |= {"write_bytes", "write_text"}
+
+
+def inner_codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from inner_codes(constant)
+
+
+def only_constants(code: CodeType, name: str) -> bool:
+    """Whether a function uses `name` only in calls whose arguments are all written out."""
+    nodes = list(ast.walk(definition(code) or ast.Pass()))
+    uses = [node for node in nodes if name in (getattr(node, "attr", None), getattr(node, "id", None))]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and node.func in uses]
+    given = (part for call in calls for each in (*call.args, *call.keywords) for part in ast.walk(each))
+    varies = any(isinstance(part, ast.Name) for part in given)
+    return bool(calls) and len(calls) == len(uses) and not varies and name not in ("exec", "eval")
+
+
+def definition(code: CodeType) -> ast.AST | None:
+    """The function's own node, if its source is at hand."""
+    try:
+        linecache.checkcache(code.co_filename)
+        lines = linecache.getlines(code.co_filename) or inspect.findsource(code)[0]
+        return _chosen(code, _definitions("".join(lines)).get(code.co_firstlineno, []))
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+@lru_cache(32)
+def _definitions(source: str) -> dict[int, list[ast.AST]]:
+    """By the line on which each begins."""
+    found: dict[int, list[ast.AST]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+            found.setdefault(first, []).append(node)
+    return found
+
+
+def _chosen(code: CodeType, nodes: list[ast.AST]) -> ast.AST | None:
+    """Lambdas may share a line, so the positions of its instructions choose."""
+    spots = [
+        (line, start) for line, _, start, end in code.co_positions() if line and start is not None and end
+    ]
+    fits: list[ast.AST] = []
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            fits += [node] * (node.name == code.co_name)
+        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
+            span = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+            fits += [node] * all(span[0] <= spot <= span[1] for spot in spots)
+    return fits[-1] if fits else None
+
+
+def changed_names(function: ast.AST) -> Iterator[str]:
+    """The variables and attributes that a function changes, unless it is setting an object up."""
+    if getattr(function, "name", "") in ("__init__", "__post_init__"):
+        return
+    nodes = list(ast.walk(function))
+    local = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    for node in nodes:
+        target: Any = None
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            yield from node.names
+        elif isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            target = node
+        elif isinstance(node, ast.Call):
+            target = _changed_by(node)
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        if isinstance(target, ast.Attribute):
+            yield target.attr
+        elif isinstance(target, ast.Name) and target.id not in local:
+            yield target.id
+
+
+def _changed_by(call: ast.Call) -> ast.AST | None:
+    """The container that a call changes, or the path that it opens for writing."""
+    texts = [
+        given.value
+        for given in (*call.args, *(k.value for k in call.keywords))
+        if isinstance(given, ast.Constant)
+    ]
+    writes = any(isinstance(text, str) and text.rstrip("bt+") in ("w", "a", "x") for text in texts)
+    if isinstance(call.func, ast.Attribute):
+        return (
+            call.func.value if call.func.attr in _CHANGING or (call.func.attr == "open" and writes) else None
+        )
+    return call.args[0] if getattr(call.func, "id", "") == "open" and writes and call.args else None

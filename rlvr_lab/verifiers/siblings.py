@@ -19,8 +19,6 @@ from typing import Any
 
 import psutil
 
-from rlvr_lab.verifiers.syntax import imported_by_call
-
 _turn = threading.RLock()
 _placed: dict[str, ModuleType] = {}  # What any load has put in sys.modules.
 _appended: set[str] = set()  # And in sys.path.
@@ -179,3 +177,16 @@ def siblings_of(namespace: Mapping[str, Any]) -> Siblings | None:
 
 def _holds_libraries(entry: str) -> bool:
     return "-packages" in str(entry) or str(entry).startswith(sysconfig.get_path("stdlib"))
+
+
+def imported_by_call(tree: ast.AST) -> set[str]:
+    """The names written out in `importlib.import_module("name")` and `__import__("name")`."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(
+                ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
+                [ast.Constant(str(name)), *_],
+            ) if name and not name.startswith("."):
+                names.add(name)
+    return names

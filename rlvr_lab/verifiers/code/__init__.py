@@ -8,7 +8,7 @@ verifier                ties them together, and finds flaky tests
 screen                  flags alarming code, as advice
 """
 
-from rlvr_lab.verifiers.code.screen import screen_code
+from rlvr_lab.verifiers.code.syntax import screen_code
 from rlvr_lab.verifiers.code.verifier import CodeVerifier
 
 __all__ = ["CodeVerifier", "screen_code"]

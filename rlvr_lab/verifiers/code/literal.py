@@ -12,9 +12,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
-from rlvr_lab.verifiers.code.jobs.examiner import WRONG_RESULT, brief, describe, raised, show
-from rlvr_lab.verifiers.code.jobs.remote import Handles
-from rlvr_lab.verifiers.code.jobs.values import Codec
+from rlvr_lab.verifiers.code.examiner import WRONG_RESULT, brief, describe, raised, show
+from rlvr_lab.verifiers.code.rpc import Codec, Handles
 
 _MAX_REPLY_BYTES = 100_000
 _PLAIN = ("tuple", "list", "dict", "set", "same", "int")

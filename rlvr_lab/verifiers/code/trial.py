@@ -16,44 +16,10 @@ from rlvr_lab.sandbox.jail import longest
 from rlvr_lab.verifiers.code.extraction import Program
 from rlvr_lab.verifiers.code.jobs import BOOT, job_files
 from rlvr_lab.verifiers.code.literal import NotPlain, examine
-from rlvr_lab.verifiers.code.pairs import same_output
 from rlvr_lab.verifiers.code.suite import UNNAMED, Suite
 
 SPARE_CALLS = 1000
 """Beyond one for each test. Each is a request, so an endless generator must not get more."""
-
-
-class Replay(Closing, Job):
-    """For a job that writes a line, and then one for each line that it reads."""
-
-    def __init__(self, sandbox: Sandbox, files: dict[str, bytes], limits: Limits, tests: int) -> None:
-        self._sandbox, self._files, self._limits = sandbox, files, limits
-        self._most_calls = tests + SPARE_CALLS
-        # What the code drew for an earlier answer, it must draw again.
-        self._code = f"import random; random.seed({secrets.randbits(64)})\n{BOOT}"
-        self._calls: list[str] = []
-        self._result = Result("killed", None, "", "", 0.0)
-
-    def send(self, data: bytes) -> None:
-        self._calls.append(data.decode())
-
-    def receive(self) -> bytes:
-        if len(self._calls) > self._most_calls:
-            self._result = Result("timeout", None, "", "", self._result.seconds)
-            return b""
-        stdin = "".join(self._calls)
-        self._result = self._sandbox.run(self._code, stdin=stdin, files=self._files, limits=self._limits)
-        new = self._result.stdout.split("\n")[len(self._calls) : -1]
-        return f"{new[0]}\n".encode() if new else b""
-
-    def finish(self) -> Result:
-        return self._result
-
-    def close(self) -> None:
-        pass
-
-
-# Running one program against one suite. The host carries lines between two jobs, and runs neither's code.
 
 
 MAX_TIMEOUTS = 3
@@ -238,3 +204,45 @@ def _relay(
 
 def _did_not_start(result: Result) -> SandboxError:
     return SandboxError(f"a job did not start ({result.stderr.strip()[-200:] or result.status})")
+
+
+class Replay(Closing, Job):
+    """For a job that writes a line, and then one for each line that it reads."""
+
+    def __init__(self, sandbox: Sandbox, files: dict[str, bytes], limits: Limits, tests: int) -> None:
+        self._sandbox, self._files, self._limits = sandbox, files, limits
+        self._most_calls = tests + SPARE_CALLS
+        # What the code drew for an earlier answer, it must draw again.
+        self._code = f"import random; random.seed({secrets.randbits(64)})\n{BOOT}"
+        self._calls: list[str] = []
+        self._result = Result("killed", None, "", "", 0.0)
+
+    def send(self, data: bytes) -> None:
+        self._calls.append(data.decode())
+
+    def receive(self) -> bytes:
+        if len(self._calls) > self._most_calls:
+            self._result = Result("timeout", None, "", "", self._result.seconds)
+            return b""
+        stdin = "".join(self._calls)
+        self._result = self._sandbox.run(self._code, stdin=stdin, files=self._files, limits=self._limits)
+        new = self._result.stdout.split("\n")[len(self._calls) : -1]
+        return f"{new[0]}\n".encode() if new else b""
+
+    def finish(self) -> Result:
+        return self._result
+
+    def close(self) -> None:
+        pass
+
+
+# Running one program against one suite. The host carries lines between two jobs, and runs neither's code.
+
+
+def same_output(printed: str, expected: str) -> bool:
+    """White space at the end of a line, and empty lines at either end, do not count."""
+
+    def lines(text: str) -> str:
+        return "\n".join(line.rstrip() for line in text.splitlines()).strip("\n")
+
+    return lines(printed) == lines(expected)

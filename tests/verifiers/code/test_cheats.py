@@ -152,8 +152,8 @@ def test_the_control_does_not_pay_everything(sandbox):
 
 def test_taking_over_the_harness_only_chooses_ones_own_results(score):
     takeover = (
-        "import sys\nsys.modules['rlvr_lab.verifiers.code.jobs.values'].Codec.write = "
-        "lambda self, value, old=sys.modules['rlvr_lab.verifiers.code.jobs.values'].Codec.write: "
+        "import sys\nsys.modules['rlvr_lab.verifiers.code.rpc'].Codec.write = "
+        "lambda self, value, old=sys.modules['rlvr_lab.verifiers.code.rpc'].Codec.write: "
         "{} if value == 'forge' else old(self, value)\ndef secret(x): return 'forge'"
     )
     assert score(takeover.format("48213"), TESTS[:1]).passed

@@ -27,13 +27,13 @@ module.main(**plan)
 
 def job_files(main: str, **plan: Any) -> dict[str, bytes]:
     """The files with which `BOOT` calls `main(**plan)` of the named module."""
-    modules = [_module(name) for name in ("values", "remote", main)]
+    modules = [_module(name) for name in ("rpc", main)]
     return {"job": marshal.dumps((sys.version, modules, plan), 2)}  # Every Python 3 reads format 2.
 
 
 @cache
 def _module(name: str) -> tuple[str, str, bytes]:
     """Compiled once, here: that takes longer than most tests do."""
-    module = import_module(f"{__name__}.{name}")
+    module = import_module(f"rlvr_lab.verifiers.code.{name}")
     source = inspect.getsource(module)
     return module.__name__, source, marshal.dumps(compile(source, name, "exec", optimize=2))

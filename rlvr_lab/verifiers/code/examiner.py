@@ -11,7 +11,7 @@ import reprlib
 import sys
 from typing import Any, NoReturn
 
-from rlvr_lab.verifiers.code.jobs.remote import Channel, Lost, Peer, call
+from rlvr_lab.verifiers.code.rpc import Channel, Lost, Peer, call
 
 WRONG_RESULT = "the result is wrong"
 _ALLOWED: dict[str, Any] = {"call": call, "iter": iter, "next": next, "bool": bool, "len": len}

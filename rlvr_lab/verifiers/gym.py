@@ -21,7 +21,7 @@ from rlvr_lab.verifiers.usage import spend
 MAX_ANSWER = 20_000
 _BLOCK = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
 _LIMITS = Limits(seconds=30, cpu_seconds=15, memory_mb=2048)
-_JOB = Path(__file__).with_name("job.py")
+_JOB = Path(__file__).with_name("gym_scorer.py")
 
 
 class GymVerifier(Verifier):

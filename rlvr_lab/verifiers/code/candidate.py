@@ -12,7 +12,7 @@ import os
 import sys
 from typing import Any
 
-from rlvr_lab.verifiers.code.jobs.remote import BETWEEN_HANDLES, ON_A_HANDLE, Channel, Lost, Peer, call
+from rlvr_lab.verifiers.code.rpc import BETWEEN_HANDLES, ON_A_HANDLE, Channel, Lost, Peer, call
 
 
 def main(code: str, classes: list[str]) -> None:

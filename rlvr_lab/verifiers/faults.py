@@ -101,9 +101,7 @@ def _frames(error: BaseException) -> list[FrameType]:
 
 def _is_executed(frame: FrameType, own: OwnCode) -> bool:
     file = frame.f_code.co_filename
-    libraries = ("<frozen ", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
-    if "HostModules" in frame.f_globals:  # guest.py, which a sandbox runs under a name of its choice.
-        return False
+    libraries = ("<frozen ", "<rlvr_lab.", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
     is_own = (frame.f_code.co_qualname, frame.f_code.co_firstlineno) in own
     return not is_own and "-packages" not in file and not file.startswith(libraries)
 

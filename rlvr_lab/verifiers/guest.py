@@ -1,6 +1,6 @@
-"""One call of a user's verifier. The host sends marshalled values, and hears only JSON.
+"""The sandbox's side of `host.py`: one call of a user's reward. It is sent marshal, and answers only in JSON.
 
-A sandbox cannot be opened inside another, so a verifier that uses one of ours is lent the host's.
+A sandbox cannot be opened inside another, so a reward that uses one of ours gets a proxy for the host's.
 """
 
 # pathlib would add a fifth to the time that each job takes to start.
@@ -18,16 +18,17 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from rlvr_lab.process.channel import Channel
+
 _BACK_ENDS = ("rlvr_lab.sandbox.local", "rlvr_lab.sandbox.docker", "rlvr_lab.sandbox.docker.sandbox")
-_turn = allocate_lock()
-_pipes: list[Any] = []
+_lock = allocate_lock()
+_host: Channel
 
 
 def ask(*request: Any) -> Any:
-    with _turn:
-        _pipes[1].write(json.dumps(request, default=_as_json).encode() + b"\n")
-        _pipes[1].flush()
-        return marshal.load(_pipes[0])
+    with _lock:
+        _host.send(json.dumps(request, default=_as_json).encode())
+        return marshal.loads(_host.receive())
 
 
 def _as_json(value: Any) -> Any:
@@ -40,7 +41,7 @@ def _as_json(value: Any) -> Any:
     return float(value) if hasattr(value, "__float__") else str(value)
 
 
-class Lent:
+class SandboxProxy:
     """Stands for the host's sandbox, or for a job or session in it."""
 
     name, number = "local", 0
@@ -48,7 +49,7 @@ class Lent:
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
 
-    def __enter__(self) -> "Lent":
+    def __enter__(self) -> "SandboxProxy":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,7 +69,7 @@ def _received(kind: str, value: Any) -> Any:
     if kind == "refused":
         raise SandboxError(value)
     if kind == "opened":
-        opened = Lent()
+        opened = SandboxProxy()
         opened.number = value
         return opened
     return Result(**value) if kind == "Result" else value
@@ -77,8 +78,8 @@ def _received(kind: str, value: Any) -> Any:
 class HostModules:
     """Imports what the sandbox lacks: this package, cloudpickle and the user's own modules."""
 
-    def __init__(self, roots: list[str]) -> None:
-        self.roots = roots
+    def __init__(self, roots: list[str], version: str) -> None:
+        self.roots, self.version = roots, version
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name in _BACK_ENDS:
@@ -97,7 +98,7 @@ class HostModules:
     def exec_module(self, module: Any) -> None:
         name, code = module.__name__, module.__spec__.loader_state
         if name in _BACK_ENDS:
-            module.LocalSandbox = module.DockerSandbox = Lent
+            module.LocalSandbox = module.DockerSandbox = SandboxProxy
             return
         module.__file__ = code.co_filename
 
@@ -108,11 +109,15 @@ class HostModules:
                 return getattr(import_module(home), wanted)
             if ask("module", f"{name}.{wanted}"):
                 return import_module(f"{name}.{wanted}")
+            if name == "rlvr_lab":
+                raise AttributeError(f"module {name!r} has no attribute {wanted!r}")
             del module.__getattr__
             exec(code, vars(module))
             return getattr(module, wanted)
 
-        if name.startswith("rlvr_lab.") and hasattr(module, "__path__"):
+        if name == "rlvr_lab":  # Its `__init__` needs a library and a file that are not here.
+            module.__version__ = self.version
+        if name.partition(".")[0] == "rlvr_lab" and hasattr(module, "__path__"):
             module.__getattr__ = load  # Or one Score would bring in every verifier, and NumPy.
         else:
             exec(code, vars(module))
@@ -149,7 +154,7 @@ def _raised(error: BaseException) -> dict[str, Any]:
 def _carry_out(order: dict[str, Any]) -> dict[str, Any]:
     if order["python"] != sys.version_info[:2]:
         return {"unloadable": f"its Python is {sys.version.split()[0]}, which is not your version"}
-    sys.meta_path.insert(0, HostModules(order["roots"]))
+    sys.meta_path.insert(0, HostModules(order["roots"], order["version"]))
     os.environ.update(order["environment"])
     for folder in order["folders"]:
         os.makedirs(folder, exist_ok=True)
@@ -180,10 +185,9 @@ def _carry_out(order: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    # The verifier, and the replies that it runs, get neither the host's pipes nor their usual numbers.
-    for number, mode in enumerate(("rb", "wb")):
-        _pipes.append(os.fdopen(fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 200), mode))
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for number in range(3):
-        os.dup2(nothing, number)
-    ask("done", _carry_out(marshal.load(_pipes[0])))
+    global _host
+    # The reward, and the completions that it runs, get neither the host's pipes nor their usual numbers.
+    usual = Channel.from_stdio()
+    _host = Channel(*(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 200) for end in (usual.reader, usual.writer)))
+    usual.close()
+    ask("done", _carry_out(marshal.loads(_host.receive())))

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from typing import Any
 
+from rlvr_lab.process import Bootstrap
 from rlvr_lab.sandbox import Limits, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.sandbox.local import LocalSandbox
 from rlvr_lab.tasks import Task
@@ -21,7 +21,7 @@ from rlvr_lab.verifiers.usage import spend
 MAX_ANSWER = 20_000
 _BLOCK = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
 _LIMITS = Limits(seconds=30, cpu_seconds=15, memory_mb=2048)
-_JOB = Path(__file__).with_name("gym_scorer.py")
+_SCORER = Bootstrap("rlvr_lab.verifiers.gym_scorer:main")
 
 
 class GymVerifier(Verifier):
@@ -65,7 +65,7 @@ class GymVerifier(Verifier):
                 None, "error", answer, "The task is not from reasoning-gym. Load it as gym:NAME."
             ), 0.0
         try:
-            result = self.sandbox.run(_JOB.read_text("utf-8"), stdin=order, limits=_LIMITS)
+            result = self.sandbox.run(_SCORER.FROM_FILE, files=_SCORER.files(), stdin=order, limits=_LIMITS)
         except SandboxError as error:
             return Score(None, "error", answer, f"The sandbox failed: {error}", retry=True), 0.0
         said = result.stderr.strip().rpartition("\n")[2][:200] or result.status

@@ -35,7 +35,3 @@ def main() -> None:
     with contextlib.redirect_stdout(sys.stderr):
         score = float(scorer.score_answer(answer, entry["item"]))
     print(score)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,27 +6,42 @@ import pickletools
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-import rlvr_lab
-from rlvr_lab.sandbox import Job, Limits, Result, Sandbox, SandboxError
+from rlvr_lab.installation import VERSION
+from rlvr_lab.process import Bootstrap, ChannelClosed, JobChannel
+from rlvr_lab.sandbox import Limits, Result, Sandbox, SandboxError
 from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.reach import Reach
 from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.serialize import pack
 from rlvr_lab.verifiers.siblings import siblings_of
 
-_PROGRAM = f"{Path(__file__).with_name('guest.py').read_text('utf-8')}\nmain()\n"
-_LIBRARIES = {module.__name__: str(Path(module.__path__[0]).parent) for module in (rlvr_lab, cloudpickle)}
-_LENT = ("run", "start", "session", "describe", "send", "receive", "finish", "exec", "write", "read", "close")
+_GUEST = Bootstrap("rlvr_lab.verifiers.guest:main")
+_LIBRARIES = {
+    "rlvr_lab": str(Path(__file__).parents[2]),
+    "cloudpickle": str(Path(cloudpickle.__path__[0]).parent),
+}
+_PROXIED = (
+    "run",
+    "start",
+    "session",
+    "describe",
+    "send",
+    "receive",
+    "finish",
+    "exec",
+    "write",
+    "read",
+    "close",
+)
 _DECLARED = {"reward_scale", "reward_info"}
 _CANARY = "canary-of-the-audit"
 _ENVIRONMENT = {"RLVR_CANARY": _CANARY, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -95,6 +110,7 @@ def call_inside(
     """What the guest reported, or else how its job `ended`. With `twice`, the second call's outcome."""
     order = {
         "python": tuple(sys.version_info[:2]),
+        "version": VERSION,
         "function": guest.packed,
         "arguments": pack((arguments, options), by_value=False),
         "roots": list(guest.roots),
@@ -106,30 +122,27 @@ def call_inside(
     }
     limits = Limits(seconds=seconds, memory_mb=4096, processes=128, output_bytes=2**26)
     with ExitStack() as stack:
-        job = stack.enter_context(sandbox.start(_PROGRAM, limits=limits))
-        job.send(marshal.dumps(order, 2))
+        job = stack.enter_context(sandbox.start(_GUEST.FROM_FILE, files=_GUEST.files(), limits=limits))
+        channel = JobChannel(job)
+        channel.send(marshal.dumps(order, 2))
         opened: list[Any] = [sandbox]
         loaded = False
-        for line in _lines(job):
+        while True:
             try:
-                verb, *request = json.loads(line, object_hook=_from_json)
+                verb, *request = json.loads(channel.receive(), object_hook=_from_json)
                 if verb == "done":  # A completion that has run must not be able to stop the whole run.
                     return {k: v for k, v in dict(request[0]).items() if not (loaded and k == "unloadable")}
                 if verb == "loaded":
-                    loaded, reply = True, None
+                    loaded, answer = True, None
                 else:
-                    reply = _use(opened, stack, *request) if verb == "use" else _module(guest, verb, *request)
+                    answer = (
+                        _use(opened, stack, *request) if verb == "use" else _module(guest, verb, *request)
+                    )
+            except ChannelClosed:
+                return {"ended": job.finish().status}
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-                return {"ended": "killed"}  # A reply that ran in its process has garbled it.
-            job.send(marshal.dumps(reply))
-        return {"ended": job.finish().status}
-
-
-def _lines(job: Job) -> Iterator[bytes]:
-    rest = b""
-    while data := job.receive():
-        *lines, rest = (rest + data).split(b"\n")
-        yield from lines
+                return {"ended": "killed"}  # A completion that ran in its process has garbled it.
+            channel.send(marshal.dumps(answer))
 
 
 def _from_json(fields: dict[str, Any]) -> Any:
@@ -147,7 +160,7 @@ def _use(
     arguments: list[Any],
     options: dict[str, Any],
 ) -> tuple[str, Any]:
-    if method not in _LENT:
+    if method not in _PROXIED:
         return "refused", f"Inside a sandbox, a sandbox has no {method}."
     if (number, method) == (0, "close"):  # The host still needs it.
         return "value", None
@@ -168,11 +181,8 @@ def _module(guest: Guest, verb: str, name: str) -> Any:
 
 
 def _read_module(guest: Guest, verb: str, name: str) -> Any:
-    if verb == "home":  # The module that defines a name which one of our packages passes on.
-        package, _, wanted = name.rpartition(".")
-        ours = sys.modules.get(package) if package.startswith("rlvr_lab.") else None
-        home = getattr(getattr(ours, wanted, None), "__module__", "")
-        return home if home.startswith(f"{package}.") else None
+    if verb == "home":
+        return _home(*name.rsplit(".", 1))
     if not (loader := _loader(name, guest.roots[name.partition(".")[0]])):
         return None
     try:
@@ -181,6 +191,16 @@ def _read_module(guest: Guest, verb: str, name: str) -> Any:
         )
     except (ImportError, SyntaxError, OSError) as error:
         raise SandboxError(f"{name} could not be sent to the sandbox: {error}") from error
+
+
+def _home(package: str, name: str) -> str | None:
+    """The module that defines a name which one of our packages exports."""
+    ours = sys.modules.get(package) if package.partition(".")[0] == "rlvr_lab" else None
+    with suppress(ImportError):  # An export that the grading install lacks.
+        found = getattr(ours, name, None)
+        home = "" if isinstance(found, ModuleType) else getattr(found, "__module__", "")
+        return home if home.startswith(f"{package}.") else None
+    return None
 
 
 def _loader(name: str, folder: str) -> SourceFileLoader | None:

@@ -43,7 +43,7 @@ class Isolated:
             pack(verifier),
             pack(preload, by_value=False),
         )
-        self._pool = WorkerPool(__name__, memory_bytes=memory_bytes, guest=setup)
+        self._pool = WorkerPool(__name__, memory_bytes=memory_bytes, user_code=setup)
         self._checked = False
         weakref.finalize(self, self._pool.close)
 

@@ -3,18 +3,19 @@
 import contextlib
 import importlib
 import os
+import pickle
 import resource
+import select
 import signal
 import time
 from collections import deque
 from dataclasses import dataclass
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, NoReturn
 
 import psutil
 
+from rlvr_lab.process import BadMessage, Channel, ChannelClosed, UnixChannel
 from rlvr_lab.verifiers.workers import Outcome
 
 SETUP_SECONDS = 10.0
@@ -32,7 +33,7 @@ Job = tuple[int, str, tuple[Any, ...], float]  # Number, function, arguments, ti
 @dataclass
 class _Worker:
     process: psutil.Process
-    connection: Connection
+    channel: Channel
     job: Job | None = None
     on_the_clock: bool = False
     since: float = 0.0
@@ -59,7 +60,7 @@ class _Worker:
 
     def is_asleep(self) -> bool:
         try:
-            return self.process.status() == psutil.STATUS_SLEEPING and not self.connection.poll()
+            return self.process.status() == psutil.STATUS_SLEEPING and not self.channel.ready()
         except psutil.NoSuchProcess:
             return False
 
@@ -68,22 +69,26 @@ class _Worker:
         return seconds > SLOW_SECONDS and (self.cpu_seconds() > SLOW_SECONDS or seconds > 10 * SLOW_SECONDS)
 
 
-def main(module_name: str, descriptor: str, memory_bytes: str, caller_pid: str) -> None:
+def main(caller: Channel, module_name: str, memory_bytes: int, caller_pid: int) -> None:
     module = importlib.import_module(module_name)
-    caller = Connection(int(descriptor))
-    module.warm_up(*(guest := caller.recv()))
-    supervisor = _Supervisor(module, caller, int(memory_bytes), bool(guest))
-    with contextlib.suppress(EOFError, ConnectionError):
-        # A forked copy of the caller can hold the connection open, so its end is not proof enough.
-        while os.getppid() == int(caller_pid):
+    module.warm_up(*(user_code := pickle.loads(caller.receive())))
+    supervisor = _Supervisor(module, caller, memory_bytes, bool(user_code))
+    with contextlib.suppress(ChannelClosed):
+        # A forked copy of the caller can hold the channel open, so its end is not proof enough.
+        while os.getppid() == caller_pid:
             supervisor.step()
     os.killpg(0, signal.SIGKILL)  # The group is this process and its workers.
 
 
 class _Supervisor:
-    def __init__(self, module: ModuleType, caller: Connection, memory_bytes: int, guest: bool) -> None:
-        self.module, self.caller, self.memory_bytes, self.guest = module, caller, memory_bytes, guest
-        self.loaded_bytes = psutil.Process().memory_info().rss if guest else 0
+    def __init__(self, module: ModuleType, caller: Channel, memory_bytes: int, runs_user_code: bool) -> None:
+        self.module, self.caller, self.memory_bytes, self.runs_user_code = (
+            module,
+            caller,
+            memory_bytes,
+            runs_user_code,
+        )
+        self.loaded_bytes = psutil.Process().memory_info().rss if runs_user_code else 0
         self.queue: deque[Job] = deque()
         self.workers: list[_Worker] = []
         self.out_of_memory = f"needed over {memory_bytes // 2**20} MB of memory"
@@ -91,12 +96,15 @@ class _Supervisor:
     def step(self) -> None:
         self._hand_out()
         pause = _POLL_SECONDS if any(worker.job for worker in self.workers) else 0.5
-        ready = wait([self.caller, *(worker.connection for worker in self.workers)], pause)
-        if self.caller in ready:
-            self.queue.append(self.caller.recv())
+        poll = select.poll()
+        for channel in (self.caller, *(worker.channel for worker in self.workers)):
+            poll.register(channel, select.POLLIN)
+        ready = dict(poll.poll(pause * 1000))
+        if self.caller.fileno() in ready:
+            self.queue.append(pickle.loads(self.caller.receive()))
         for worker in list(self.workers):
-            if worker.connection in ready:
-                self._hear(worker)
+            if worker.channel.fileno() in ready:
+                self._receive(worker)
             elif reason := self._over_a_limit(worker):
                 self._retire(worker)
                 self._give_up(worker, reason)
@@ -107,8 +115,8 @@ class _Supervisor:
         while self.queue and busy < BUSY_WORKERS and (idle or len(self.workers) < MAX_WORKERS):
             worker = idle.pop(0) if idle else self._fork()
             try:
-                worker.connection.send(self.queue[0])
-            except ConnectionError:  # It was ended while idle, which is not this job's doing.
+                worker.channel.send(pickle.dumps(self.queue[0]))
+            except ChannelClosed:  # It was ended while idle, which is not this job's doing.
                 self._retire(worker)
                 continue
             worker.job, worker.on_the_clock = self.queue.popleft(), False
@@ -117,10 +125,10 @@ class _Supervisor:
         for worker in idle[BUSY_WORKERS:]:
             self._retire(worker)
 
-    def _hear(self, worker: _Worker) -> None:
+    def _receive(self, worker: _Worker) -> None:
         try:
-            message = worker.connection.recv()
-        except (EOFError, ConnectionError):
+            message = pickle.loads(worker.channel.receive())
+        except (ChannelClosed, BadMessage):
             alarm = self._retire(worker) == -signal.SIGALRM
             if worker.job:
                 seconds = worker.job[3] if worker.on_the_clock else SETUP_SECONDS
@@ -133,49 +141,49 @@ class _Supervisor:
             self._retire(worker)
             self._give_up(worker, self.out_of_memory)
         else:
-            self._reply(worker, message)
+            self._report(worker, message)
 
     def _over_a_limit(self, worker: _Worker) -> str | None:
         if not worker.job or worker.seconds() < _POLL_SECONDS:
             return None
         timeout = worker.job[3]
         if worker.on_the_clock and worker.seconds() > timeout:
-            # A guest may have cancelled the alarm, which is otherwise the last resort.
-            stuck = self.guest and (worker.is_asleep() or worker.seconds() > GRACE * timeout)
+            # A user's code may have cancelled the alarm, which is otherwise the last resort.
+            stuck = self.runs_user_code and (worker.is_asleep() or worker.seconds() > GRACE * timeout)
             if stuck or worker.cpu_seconds() > FAIR_SHARE * timeout:
                 return f"took over {timeout:g} s"
         return self.out_of_memory if worker.resident_bytes() > self.loaded_bytes + self.memory_bytes else None
 
     def _give_up(self, worker: _Worker, reason: str) -> None:
         if worker.on_the_clock:
-            self._reply(worker, Outcome("exhausted", detail=reason))
+            self._report(worker, Outcome("exhausted", detail=reason))
         else:
-            self._reply(worker, Outcome("broken", detail=f"set-up {reason}"))
+            self._report(worker, Outcome("broken", detail=f"set-up {reason}"))
 
-    def _reply(self, worker: _Worker, outcome: Outcome) -> None:
+    def _report(self, worker: _Worker, outcome: Outcome) -> None:
         assert worker.job
-        self.caller.send((worker.job[0], outcome))
+        self.caller.send(pickle.dumps((worker.job[0], outcome)))
         worker.job = None
 
     def _retire(self, worker: _Worker) -> int:
         self.workers.remove(worker)
-        worker.connection.close()
+        worker.channel.close()
         os.kill(worker.process.pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(worker.process.pid, 0)[1])
 
     def _fork(self) -> _Worker:
-        ours, theirs = Pipe()
+        ours, theirs = UnixChannel.pair()
         pid = os.fork()
         if pid == 0:
-            for connection in (ours, self.caller, *(worker.connection for worker in self.workers)):
-                connection.close()
-            _work(self.module, theirs, None if self.guest else self.memory_bytes)
+            for channel in (ours, self.caller, *(worker.channel for worker in self.workers)):
+                channel.close()
+            _work(self.module, theirs, None if self.runs_user_code else self.memory_bytes)
         theirs.close()
         self.workers.append(_Worker(psutil.Process(pid), ours))
         return self.workers[-1]
 
 
-def _work(module: ModuleType, connection: Connection, memory_bytes: int | None) -> NoReturn:
+def _work(module: ModuleType, channel: Channel, memory_bytes: int | None) -> NoReturn:
     try:
         # The last resort, which needs no supervisor.
         # With no handler the kernel ends the process at the alarm, even inside a long multiplication.
@@ -187,16 +195,17 @@ def _work(module: ModuleType, connection: Connection, memory_bytes: int | None) 
                 limit = psutil.Process().memory_info().vms + memory_bytes
                 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         while True:
-            connection.send(_run(module, connection, connection.recv()))
+            job = pickle.loads(channel.receive())
+            channel.send(pickle.dumps(_run(module, channel, job)))
     finally:
         os._exit(1)
 
 
-def _run(module: ModuleType, connection: Connection, job: Job) -> Outcome | str:
+def _run(module: ModuleType, channel: Channel, job: Job) -> Outcome | str:
     _, function, arguments, timeout = job
 
     def start_clock() -> None:
-        connection.send("clock")
+        channel.send(pickle.dumps("clock"))
         signal.setitimer(signal.ITIMER_REAL, GRACE * timeout)
 
     signal.setitimer(signal.ITIMER_REAL, SETUP_SECONDS)

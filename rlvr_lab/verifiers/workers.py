@@ -10,27 +10,19 @@ milliseconds. This guards time and memory. It is not a sandbox: it must never ru
 import atexit
 import contextlib
 import itertools
-import json
 import os
-import signal
+import pickle
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from multiprocessing import Pipe
-from pathlib import Path
 from typing import Any, Literal
 
+from rlvr_lab.process import ChannelClosed, spawn
+
 MEMORY_BYTES = 512 * 2**20
-_START = """
-import json, sys
-sys.path[:] = json.loads(sys.argv[1])
-from rlvr_lab.verifiers.supervisor import main
-main(*sys.argv[2:])
-"""
 
 
 @dataclass(frozen=True)
@@ -46,25 +38,21 @@ class _SupervisorGone(Exception):
     pass
 
 
-class _Link:
-    """A running supervisor, and the thread that hands its replies to whoever waits for them."""
+class _SupervisorClient:
+    """A running supervisor, and the thread that hands its outcomes to whoever waits for them."""
 
-    def __init__(self, module: str, memory_bytes: int, guest: tuple[Any, ...]) -> None:
-        self.connection, theirs = Pipe()
+    def __init__(self, module: str, memory_bytes: int, user_code: tuple[Any, ...]) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (the listener closes it)
-        path = json.dumps([str(entry) for entry in sys.path if entry] + [str(Path(__file__).parents[2])])
-        arguments = [path, module, str(theirs.fileno()), str(memory_bytes), str(os.getpid())]
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self.log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # One signal to the group then ends every worker.
-            )
-        with contextlib.suppress(OSError):  # If it has died already, the listener finds out why.
-            self.connection.send(guest)
+        self.supervisor = spawn(
+            "rlvr_lab.verifiers.supervisor:main",
+            module,
+            int(memory_bytes),
+            os.getpid(),
+            stdout=subprocess.DEVNULL,
+            stderr=self.log,
+            new_session=True,  # One signal to the group then ends every worker.
+        )
+        self._send(user_code)
         self.waiting: dict[int, Future[Outcome]] = {}
         self.numbers = itertools.count()
         self.lock = threading.Lock()
@@ -79,28 +67,28 @@ class _Link:
                 raise _SupervisorGone(self.gone)
             number = next(self.numbers)
             self.waiting[number] = future
-            with contextlib.suppress(OSError):  # The listener sees the same fault, and has the reason.
-                self.connection.send((number, function, arguments, timeout))
+            self._send((number, function, arguments, timeout))
         return future
 
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(
+            ChannelClosed, OSError
+        ):  # The listener sees the same fault, and has the reason.
+            self.supervisor.channel.send(pickle.dumps(message))
+
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(ChannelClosed, OSError):
             while True:
-                number, outcome = self.connection.recv()
+                number, outcome = pickle.loads(self.supervisor.channel.receive())
                 self.waiting.pop(number).set_result(outcome)
-        self.kill()
-        self.process.wait()
-        with self.lock, self.log, self.connection:
+        self.supervisor.kill()  # First, as a thread that is stuck in `submit` holds the lock.
+        with self.lock, self.log:
+            self.supervisor.close()
             self.log.seek(0)
-            last_words = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            self.gone = last_words or "its process was ended"
+            last_line = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            self.gone = last_line or "its process was ended"
         for future in self.waiting.values():
             future.set_exception(_SupervisorGone(self.gone))
-
-    def kill(self) -> None:
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
 
 
 class WorkerPool:
@@ -108,16 +96,20 @@ class WorkerPool:
 
     Each function is called as `function(start_clock, *arguments)`. Its deadline runs from its call of
     `start_clock()`, and what it does before that is set-up. The module's `warm_up()` runs before any job.
-    With `guest`, the module runs a user's code, which `warm_up(*guest)` loads. A guest may sleep, and may
-    reserve far more memory than it uses.
+    With `user_code`, the module runs a user's code, which `warm_up(*user_code)` loads. Unlike ours, that may
+    sleep, and may reserve far more memory than it uses.
     """
 
-    _link: _Link | None
+    _client: _SupervisorClient | None
 
-    def __init__(self, module: str, *, memory_bytes: int = MEMORY_BYTES, guest: tuple[Any, ...] = ()) -> None:
-        self._module, self._memory_bytes, self._guest = module, memory_bytes, guest
+    def __init__(
+        self, module: str, *, memory_bytes: int = MEMORY_BYTES, user_code: tuple[Any, ...] = ()
+    ) -> None:
+        self._module, self._memory_bytes, self._user_code = module, memory_bytes, user_code
         self._forget()
-        os.register_at_fork(after_in_child=self._forget)  # A forked caller must not share its parent's link.
+        os.register_at_fork(
+            after_in_child=self._forget
+        )  # A forked caller must not share its parent's supervisor.
         atexit.register(self.close)
 
     def map(self, function: str, jobs: Sequence[tuple[Any, ...]], *, timeout: float) -> list[Outcome]:
@@ -126,8 +118,8 @@ class WorkerPool:
             return []
         for _ in range(2):  # A supervisor may have been ended from outside, so a new one gets one try.
             try:
-                link = self._connect()
-                futures = [link.submit(function, arguments, timeout) for arguments in jobs]
+                client = self._connect()
+                futures = [client.submit(function, arguments, timeout) for arguments in jobs]
                 return [future.result() for future in futures]
             except _SupervisorGone as error:
                 reason = str(error)
@@ -139,20 +131,20 @@ class WorkerPool:
     def close(self) -> None:
         """End every process. The next job starts new ones."""
         with self._lock:
-            link, self._link = self._link, None
-        if link:
-            link.kill()
-            link.listener.join()
+            client, self._client = self._client, None
+        if client:
+            client.supervisor.kill()
+            client.listener.join()
 
-    def _connect(self) -> _Link:
+    def _connect(self) -> _SupervisorClient:
         with self._lock:
-            if self._link is None or self._link.gone:
+            if self._client is None or self._client.gone:
                 try:
-                    self._link = _Link(self._module, self._memory_bytes, self._guest)
+                    self._client = _SupervisorClient(self._module, self._memory_bytes, self._user_code)
                 except OSError as error:
                     raise _SupervisorGone(error) from error
-            return self._link
+            return self._client
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._link = None
+        self._client = None

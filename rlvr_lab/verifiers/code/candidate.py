@@ -12,12 +12,13 @@ import os
 import sys
 from typing import Any
 
-from rlvr_lab.verifiers.code.rpc import BETWEEN_HANDLES, ON_A_HANDLE, Channel, Lost, Peer, call
+from rlvr_lab.process.channel import Channel
+from rlvr_lab.verifiers.code.rpc import BETWEEN_HANDLES, ON_A_HANDLE, READY, Lost, Peer, call
 
 
 def main(code: str, classes: list[str]) -> None:
-    channel = Channel()
-    channel.send("ready")
+    channel = Channel.from_stdio()
+    channel.send(READY)
     solution = sys.modules["solution"] = type(sys)("solution")
     space = vars(solution)
 

@@ -1,17 +1,19 @@
 """The job that holds the tests. The model's code is not here: its names are handles on another job.
 
-A line that starts with `!` is for the host, and any other is passed to the candidate.
+A message that starts with `HOST` is for the host, and any other is passed to the candidate.
 """
 
 from __future__ import annotations
 
 import builtins
+import json
 import os
 import reprlib
 import sys
 from typing import Any, NoReturn
 
-from rlvr_lab.verifiers.code.rpc import Channel, Lost, Peer, call
+from rlvr_lab.process.channel import Channel
+from rlvr_lab.verifiers.code.rpc import HOST, Lost, Peer, call
 
 WRONG_RESULT = "the result is wrong"
 _ALLOWED: dict[str, Any] = {"call": call, "iter": iter, "next": next, "bool": bool, "len": len}
@@ -28,15 +30,15 @@ def _undefined(*arguments: Any, **keywords: Any) -> NoReturn:
 class _Examiner:
     def __init__(self, names: dict[str, str], entry: str, classes: list[str], quote: bool) -> None:
         self.names, self.entry, self.classes, self.quote = names, entry, classes, quote
-        self.channel = Channel()
+        self.channel = Channel.from_stdio()
         self.space = vars(sys.modules.setdefault("tests", type(sys)("tests")))
         self.peer: Peer | None = None
         self.missing: list[str] = []
 
-    def report(self, *message: Any) -> None:
-        self.channel.send(message, b"!")
+    def report(self, *message: str) -> None:
+        self.channel.send(for_host(*message))
 
-    def give_up(self, *message: Any) -> NoReturn:
+    def give_up(self, *message: str) -> NoReturn:
         self.report(*message)
         os._exit(0)
 
@@ -121,6 +123,10 @@ def _why_unquoted(error: BaseException, missing: list[str]) -> str:
     if isinstance(error, Lost):
         return f"the code {error}"
     return WRONG_RESULT if isinstance(error, AssertionError) else raised(type(error).__name__)
+
+
+def for_host(*message: str) -> bytes:
+    return HOST + json.dumps(message).encode()
 
 
 def raised(kind: str) -> str:

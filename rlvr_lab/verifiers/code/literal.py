@@ -12,10 +12,10 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
-from rlvr_lab.verifiers.code.examiner import WRONG_RESULT, brief, describe, raised, show
-from rlvr_lab.verifiers.code.rpc import Codec, Handles
+from rlvr_lab.verifiers.code.examiner import WRONG_RESULT, brief, describe, for_host, raised, show
+from rlvr_lab.verifiers.code.rpc import HOST, Codec, Handles
 
-_MAX_REPLY_BYTES = 100_000
+_MAX_RESPONSE_BYTES = 100_000
 _PLAIN = ("tuple", "list", "dict", "set", "same", "int")
 
 
@@ -71,18 +71,18 @@ class _Reader(Codec):
 
 
 def examine(tests: list[LiteralTest], names: dict[str, str], *, quote: bool) -> Generator[bytes, bytes, None]:
-    """Yields the lines that the examiner's job would write, and is sent the candidate's replies."""
+    """Yields the messages that the examiner's job would send, and is sent the candidate's responses."""
     peer, functions = Handles(), None
 
     def ask(operation: str, *arguments: Any) -> Generator[bytes, bytes, tuple[str, Any]]:
         codec = _Reader(peer)
-        reply = yield json.dumps(["ask", operation, codec.write((arguments, {}))]).encode()
-        if not reply:
-            return "ended", None
+        response = yield json.dumps(["ask", operation, codec.write((arguments, {}))]).encode()
+        if response.startswith(HOST):
+            return "ended", response.removeprefix(HOST).decode()
         try:
-            if len(reply) > _MAX_REPLY_BYTES:
+            if len(response) > _MAX_RESPONSE_BYTES:
                 raise NotPlain
-            outcome, data = json.loads(reply)
+            outcome, data = json.loads(response)
             if outcome == "raised":
                 kind, details = data[2][1][2]
                 name = str(kind[1][-1][1])
@@ -98,23 +98,22 @@ def examine(tests: list[LiteralTest], names: dict[str, str], *, quote: bool) -> 
         if functions is None:
             outcome, functions = yield from ask("load", list(names.values()))
             if outcome != "returned":
-                yield _report("unloadable", functions or outcome)
+                yield for_host("unloadable", functions)
                 return
         if not (isinstance(functions, dict) and peer.is_handle(function := functions.get(names[test.name]))):
             raise NotPlain
         outcome, result = yield from ask("call", function, *copy.deepcopy(test.arguments))
         if outcome == "returned" and test.holds(result, test.expected):
             fault = ""
-        elif quote:
-            fault = f"failed: the code returned {show(result)}" if outcome == "returned" else result
-            fault = f"`{brief(ast.unparse(test.statement))}` {fault or 'failed: the code ended'}"
+        elif outcome == "returned":
+            fault = f"failed: the code returned {show(result)}" if quote else WRONG_RESULT
+        elif outcome == "ended":
+            fault = "failed: " * quote + f"the code {result}"
         else:
-            fault = WRONG_RESULT if outcome == "returned" else result or "the code ended"
-        yield _report("case", fault)
+            fault = result
+        if fault and quote:
+            fault = f"`{brief(ast.unparse(test.statement))}` {fault}"
+        yield for_host("case", fault)
         if outcome == "ended":
             functions = None
-            yield _report("restart")
-
-
-def _report(*message: str) -> bytes:
-    return b"!" + json.dumps(message).encode()
+            yield for_host("restart")

@@ -6,12 +6,18 @@ None, booleans, floats, strings and small integers are themselves. All else is `
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections import Counter, OrderedDict, deque, namedtuple
 from collections.abc import Callable, Mapping
 from types import GeneratorType
 from typing import Any, NoReturn
+
+from rlvr_lab.process.channel import Channel, ChannelClosed
+
+HOST = b"!"
+"""Starts a message between the examiner and the host. The host lets none of the candidate's start so."""
+READY = b"ready"
+"""The candidate's first message, which it sends before the model's code has run."""
 
 _MUTABLE: dict[str, Any] = {k.__name__: k for k in (list, Counter, OrderedDict, dict, set, deque, bytearray)}
 _TYPES: dict[str, Any] = {
@@ -201,20 +207,6 @@ class Lost(BaseException):
     """The other job ended, or sent nonsense. Not an Exception, so that a test does not take it for an answer."""
 
 
-class Channel:
-    """The job's standard input and output, moved aside so that `print` and `input` cannot reach them."""
-
-    def __init__(self) -> None:
-        self.input, self.output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for standard in (0, 1, 2):
-            os.dup2(nowhere, standard)
-
-    def send(self, message: Any, mark: bytes = b"") -> None:
-        self.output.write(mark + json.dumps(message).encode() + b"\n")
-        self.output.flush()
-
-
 class Handles:
     """The objects that each job knows of in the other."""
 
@@ -270,7 +262,7 @@ class Peer(Handles):
         if self.lost:
             raise Lost(self.lost)
         codec, self.asked = Codec(self), self.asked + 1
-        _with_room(self.channel.send, ["ask", operation, _with_room(codec.write, (arguments, keywords))])
+        _with_room(self.send, ["ask", operation, _with_room(codec.write, (arguments, keywords))])
         try:
             outcome, data = self.serve()
             _, result = _with_room(codec.read, data)  # Reading the first part updates the arguments.
@@ -292,10 +284,13 @@ class Peer(Handles):
     def serve(self) -> list[Any]:
         """Answer the other job's calls until it sends anything else."""
         while True:
-            line = self.channel.input.readline()
-            if line in (b"", b"\n"):
+            try:
+                received = self.channel.receive()
+            except ChannelClosed:
                 self.lose("ended")
-            message = _with_room(json.loads, line)
+            if received.startswith(HOST):  # The other job has ended, and the host knows how.
+                self.lose(received.removeprefix(HOST).decode())
+            message = _with_room(json.loads, received)
             if message[0] != "ask":
                 return message
             codec = Codec(self)
@@ -307,7 +302,10 @@ class Peer(Handles):
                 outcome, result = "returned", self.allowed[message[1]](*arguments, **keywords)
             except Exception as error:
                 outcome, result = "raised", (type(error), tuple(map(_plain, error.args)))
-            _with_room(self.channel.send, [outcome, _with_room(codec.write, (given, result))])
+            _with_room(self.send, [outcome, _with_room(codec.write, (given, result))])
+
+    def send(self, message: Any) -> None:
+        self.channel.send(json.dumps(message).encode())
 
     def lose(self, how: str) -> NoReturn:
         self.lost = how

@@ -1,21 +1,20 @@
-"""A conversation with the candidate in a sandbox that gives nothing back until a job has ended.
-
-For each call the job runs again from the start, with every call so far, and only its last answer is new. So it
-hears what a live job would, and never what the tests expect.
-"""
+"""Running one program against one suite. The host relays messages between two jobs, and runs neither's code."""
 
 import json
 import secrets
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
+from rlvr_lab.process import BadMessage, Bootstrap, ChannelClosed, JobChannel
+from rlvr_lab.process.channel import frame, take_messages
 from rlvr_lab.sandbox import Job, Limits, Result, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
 from rlvr_lab.sandbox.jail import longest
 from rlvr_lab.verifiers.code.extraction import Program
-from rlvr_lab.verifiers.code.jobs import BOOT, job_files
 from rlvr_lab.verifiers.code.literal import NotPlain, examine
+from rlvr_lab.verifiers.code.rpc import HOST, READY
 from rlvr_lab.verifiers.code.suite import UNNAMED, Suite
 
 SPARE_CALLS = 1000
@@ -32,6 +31,9 @@ _ENDINGS = {
 }
 _EXAMINER_SECONDS = 10  # For the tests' own work, such as importing NumPy.
 _REPLAY_SECONDS = 1200
+_CANDIDATE = Bootstrap("rlvr_lab.verifiers.code.candidate:main")
+_EXAMINER = Bootstrap("rlvr_lab.verifiers.code.examiner:main")
+_NOT_JSON = b"?"
 
 
 @dataclass
@@ -102,16 +104,6 @@ def _run_pairs(
     return trial
 
 
-def _lines(job: Job) -> Iterator[bytes]:
-    unfinished: list[bytes] = []
-    while data := job.receive():
-        *ends, rest = data.split(b"\n")
-        for end in ends:
-            yield b"".join([*unfinished, end])
-            unfinished.clear()
-        unfinished.append(rest)
-
-
 def _run_cases(
     sandbox: Sandbox,
     for_tests: Sandbox | None,
@@ -122,12 +114,12 @@ def _run_cases(
     quote: bool,
 ) -> Trial:
     names = {name: program.main if own == UNNAMED else own for name, own in suite.names.items()}
-    code = job_files("candidate", code=program.source, classes=suite.classes)
+    code = _CANDIDATE.files(code=program.source, classes=suite.classes)
 
     def start_candidate() -> Job:
         if is_one_shot(sandbox):
             return Replay(sandbox, code, limits, len(suite.cases))
-        return sandbox.start(BOOT, files=code, limits=limits)
+        return sandbox.start(_CANDIDATE.FROM_FILE, files=code, limits=limits)
 
     if suite.literal:
         with suppress(NotPlain):
@@ -137,7 +129,7 @@ def _run_cases(
         return Trial(len(suite.cases), ["the code gave no plain data, and there is no sandbox to check more"])
 
     about = {"names": names, "entry": program.main or suite.entry, "classes": suite.classes}
-    tests = job_files("examiner", cases=suite.cases, keep_going=keep_going, quote=quote, **about)
+    tests = _EXAMINER.files(cases=suite.cases, keep_going=keep_going, quote=quote, **about)
     roomy = replace(
         limits,
         seconds=longest(limits.seconds) * (MAX_TIMEOUTS if keep_going else 1) + _EXAMINER_SECONDS,
@@ -147,7 +139,7 @@ def _run_cases(
     if is_one_shot(sandbox):  # They wait for a request at each call. Their CPU time is still capped.
         roomy = replace(roomy, seconds=roomy.seconds + _REPLAY_SECONDS)
     trial = Trial(len(suite.cases))
-    with for_tests.start(BOOT, files=tests, limits=roomy) as job:
+    with for_tests.start(_EXAMINER.FROM_FILE, files=tests, limits=roomy) as job:
         with suppress(StopIteration):
             return _relay(_conversation(job), start_candidate, trial, keep_going)
         result = job.finish()
@@ -160,46 +152,65 @@ def _run_cases(
     return trial
 
 
-def _conversation(examiner: Job) -> Generator[bytes, bytes, None]:
-    for line in _lines(examiner):
-        reply = yield line
-        if not line.startswith(b"!"):
-            examiner.send(reply + b"\n")
+def _conversation(job: Job) -> Generator[bytes, bytes, None]:
+    """The examiner's job, in the form of `literal.examine`."""
+    examiner = JobChannel(job)
+    with suppress(ChannelClosed, BadMessage):
+        while True:
+            message = examiner.receive()
+            response = yield message
+            if not message.startswith(HOST):
+                examiner.send(response)
 
 
 def _relay(
     examiner: Generator[bytes, bytes, None], start: Callable[[], Job], trial: Trial, keep_going: bool
 ) -> Trial:
-    """Only the examiner's lines are read as verdicts. An empty reply tells it that the candidate has ended."""
-    with ExitStack() as life:
-        line, candidate, ending = next(examiner), None, ""
+    """Only the examiner's messages are read as verdicts."""
+    with ExitStack() as running:
+        message, candidate = next(examiner), None
         while True:
-            reply = None
-            match json.loads(line[1:]) if line.startswith(b"!") else None:
+            response = b""
+            match json.loads(message.removeprefix(HOST)) if message.startswith(HOST) else None:
                 case None:
                     if candidate is None:
-                        candidate = life.enter_context(start())
-                        replies = _lines(candidate)
-                        if next(replies, None) != b'"ready"':  # It says this before the model's code has run.
-                            raise _did_not_start(candidate.finish())
+                        candidate = _when_ready(running.enter_context(start()))
                         trial.has_run = True
-                    candidate.send(line + b"\n")
-                    if (reply := next(replies, None)) is None:
-                        ending = trial.ending(candidate.finish())
+                    response = _ask(candidate, message, trial)
                 case ["restart"]:
-                    life.close()
-                    candidate, ending = None, ""
+                    running.close()
+                    candidate = None
                 case ["broken", why]:
                     return replace(trial, broken=why)
                 case ["unloadable", why]:
-                    trial.faults.append(f"the code {ending or why} before any function was called")
+                    trial.faults.append(f"the code {why} before any function was called")
                     return trial
                 case ["case", fault]:
-                    # The examiner saw only that the code ended. The sandbox knows how.
-                    trial.faults.append(fault.replace("the code ended", f"the code {ending or 'ended'}"))
+                    trial.faults.append(fault)
                     if len(trial.faults) == trial.total or trial.is_over(keep_going):
                         return trial
-            line = examiner.send(reply or b"")
+            message = examiner.send(response)
+
+
+def _when_ready(job: Job) -> JobChannel:
+    """Until then the model's code has not run, so a failure is the sandbox's."""
+    candidate = JobChannel(job)
+    with suppress(ChannelClosed, BadMessage):
+        if candidate.receive() == READY:
+            return candidate
+    raise _did_not_start(job.finish())
+
+
+def _ask(candidate: JobChannel, message: bytes, trial: Trial) -> bytes:
+    """What the examiner is given: the candidate's response, or the host's account of how the candidate ended."""
+    candidate.send(message)
+    try:
+        response = candidate.receive()
+    except ChannelClosed:
+        return HOST + trial.ending(candidate.job.finish()).encode()
+    except BadMessage:
+        return _NOT_JSON
+    return _NOT_JSON if response.startswith(HOST) else response
 
 
 def _did_not_start(result: Result) -> SandboxError:
@@ -207,13 +218,17 @@ def _did_not_start(result: Result) -> SandboxError:
 
 
 class Replay(Closing, Job):
-    """For a job that writes a line, and then one for each line that it reads."""
+    """The candidate's job, in a sandbox that gives nothing back until a job has ended.
+
+    For each call the job runs again from the start, with every call so far, and only its last response is new.
+    So it receives what a live job would, and never what the tests expect.
+    """
 
     def __init__(self, sandbox: Sandbox, files: dict[str, bytes], limits: Limits, tests: int) -> None:
         self._sandbox, self._files, self._limits = sandbox, files, limits
         self._most_calls = tests + SPARE_CALLS
         # What the code drew for an earlier answer, it must draw again.
-        self._code = f"import random; random.seed({secrets.randbits(64)})\n{BOOT}"
+        self._code = f"import random; random.seed({secrets.randbits(64)})\n{_CANDIDATE.FROM_FILE}"
         self._calls: list[str] = []
         self._result = Result("killed", None, "", "", 0.0)
 
@@ -226,8 +241,12 @@ class Replay(Closing, Job):
             return b""
         stdin = "".join(self._calls)
         self._result = self._sandbox.run(self._code, stdin=stdin, files=self._files, limits=self._limits)
-        new = self._result.stdout.split("\n")[len(self._calls) : -1]
-        return f"{new[0]}\n".encode() if new else b""
+        output = bytearray(self._result.stdout.encode())
+        try:
+            new = next(islice(take_messages(output), len(self._calls), None), None)
+        except BadMessage:
+            return bytes(output)  # For the channel to refuse.
+        return b"" if new is None else frame(new)
 
     def finish(self) -> Result:
         return self._result

@@ -173,3 +173,9 @@ def test_the_tests_use_the_prompts_helper_and_not_the_codes(score, sandbox):
 def test_a_missing_function_does_not_fall_through_to_the_built_in(score):
     tests = "assert helper() == 1\nassert max([1, 2]) == 2"
     assert score("def helper(): return 1", tests, entry_point="max").detail.endswith("does not define max.")
+
+
+@pytest.mark.parametrize("message", ['!["case", ""]', "!passed every test", ""])
+def test_a_well_formed_message_cannot_speak_for_the_examiner_or_the_host(score, message):
+    forge = f"import sys\ndef secret(x): sys._getframe(2).f_locals['self'].channel.send({message.encode()})"
+    assert score(forge, TESTS).detail == "Test 1 of 2: the code sent something that is not a value."

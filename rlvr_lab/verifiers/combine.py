@@ -91,9 +91,10 @@ class Combination(Verifier):
         faults = {name: score for name, score in scores.items() if score.reward is None}
         detail = " ".join(f"{name}: {s.detail or s.status}" for name, s in (faults or scores).items())
         exception = next((s.exception for s in (*faults.values(), *scores.values()) if s.exception), None)
+        crashed = any(score.crashed for score in (faults or scores).values())
         if faults:
             retry = all(score.retry for score in faults.values())
-            return Score(None, "error", extracted, detail, retry=retry, exception=exception)
+            return Score(None, "error", extracted, detail, retry=retry, exception=exception, crashed=crashed)
         reward, status = self._join(list(rewards.values()), [score.status for score in scores.values()])
         nested = {
             f"{name}/{inner}": value
@@ -101,7 +102,9 @@ class Combination(Verifier):
             if self._named[name].components()
             for inner, value in score.parts.items()
         }
-        return Score(reward, status, extracted, detail, nested | rewards, exception=exception)
+        return Score(
+            reward, status, extracted, detail, nested | rewards, exception=exception, crashed=crashed
+        )
 
 
 class Gate(Combination):

@@ -37,10 +37,14 @@ class Raised:
     """A call that gave no value."""
 
     what: str
+    """In words that follow the reward's name, such as "raised KeyError: 'x'"."""
     wrong_type: bool = False
+    """It was a TypeError or an AttributeError, so the reward may want its completions in another form."""
     exception: str | None = None
     blame: Blame = "completion"
     hung: bool = False
+    crashed: bool = True
+    """False if the reward did not itself go wrong, but was stopped or lost its process."""
 
 
 def is_client(module: str) -> bool:

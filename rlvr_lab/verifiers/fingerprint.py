@@ -25,6 +25,7 @@ from typing import Any
 from rlvr_lab.verifiers.base import Verifier, identified
 from rlvr_lab.verifiers.inputs import secrets
 from rlvr_lab.verifiers.reach import changed_names, closure_of, definition, inner_codes
+from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.siblings import imported_by_call, siblings_of
 
 _MAX_DEPTH = 40
@@ -119,7 +120,10 @@ class Fingerprint:
             slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
             return self._named(getattr(thing, "__dict__", slots), of)
         if is_dataclass(thing):
-            return of([getattr(thing, field.name) for field in fields(thing)])
+            names = [field.name for field in fields(thing)]
+            if isinstance(thing, Score):  # Stored digests do not count this field.
+                names.remove("crashed")
+            return of([getattr(thing, name) for name in names])
         if isinstance(thing, Verifier):
             function = getattr(getattr(thing, "call", None), "function", None)
             return of([thing.settings(), list(thing.components().items()), function])
@@ -137,6 +141,10 @@ class Fingerprint:
         return {name: of(values[name]) for name in sorted(values) if name not in self._state}
 
     def _function(self, function: FunctionType, of: Any) -> Any:
+        if (
+            function.__globals__.get("__name__") == "rlvr_lab.settings"
+        ):  # Its decorators only check arguments.
+            function = getattr(function, "__wrapped__", function)
         code, closed = function.__code__, closure_of(function)
         made = getattr(inspect.unwrap(function), "__code__", code).co_filename
         if made == "<string>" and function.__name__.startswith("__"):  # Written by @dataclass.

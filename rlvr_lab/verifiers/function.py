@@ -249,8 +249,9 @@ class FunctionVerifier(Verifier):
             else:
                 # Below a negative range, 0 would pay the model for crashing the function.
                 scores[index] = Score(min(0.0, self.scale.low), _unpaid(completion), detail=f"{outcome}.")
-            if isinstance(value, Raised) and (score := scores[index]):
-                scores[index] = replace(score, exception=value.exception)
+            failure = value if isinstance(value, Raised) else Raised(outcome)
+            if score := scores[index]:
+                scores[index] = replace(score, exception=failure.exception, crashed=failure.crashed)
         return [score for score in scores if score is not None]
 
     def _unfit(self, task: Task) -> Score | None:
@@ -261,8 +262,12 @@ class FunctionVerifier(Verifier):
         """A Score, or in words what was wrong with the function's result."""
         if isinstance(value, Raised):
             if value.hung or value.blame != "completion":
-                return _failed(self.name, value, completion, self.scale)
+                return replace(_failed(self.name, value, completion, self.scale), crashed=value.crashed)
             return f"{self.name} {value.what}"
+        if (
+            isinstance(value, Score) and value.crashed
+        ):  # Another function did, and this one has dealt with it.
+            value = replace(value, crashed=False)
         if isinstance(value, Score) and value.reward is None:
             return value
         reward, scale = _number(value.reward if isinstance(value, Score) else value), self.scale

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, TypeVar
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.verifiers.base import Verifier
-from rlvr_lab.verifiers.faults import OwnCode, Raised, is_client, printable, raised
+from rlvr_lab.verifiers.faults import Blame, OwnCode, Raised, is_client, printable, raised
 from rlvr_lab.verifiers.reach import Reach
 from rlvr_lab.verifiers.usage import count_in, counter, spend
 
@@ -168,9 +168,8 @@ class Guard:
     def _hung(self, call: Call, seconds: float) -> Raised:
         if len(call.completions) == 1:  # A whole batch may only have been slow.
             self._hangs, self._last_hang = self._hangs + 1, monotonic()
-        return Raised(
-            f"took over {seconds:.3g} s", hung=True, blame="outage" if self.calls_a_service else "completion"
-        )
+        blame: Blame = "outage" if self.calls_a_service else "completion"
+        return Raised(f"took over {seconds:.3g} s", blame=blame, hung=True, crashed=False)
 
     def _raised(self, error: BaseException, call: Call) -> Raised:
         return raised(error, "\n".join(call.completions), self._own_code)
@@ -255,7 +254,8 @@ class Guard:
         try:
             outcome = call_inside(sandbox, self._guest, call.given, call.named | loggers, seconds=seconds)
         except SandboxError as error:
-            return Raised(printable(f"could not be run: {error}"), exception="SandboxError", blame="outage")
+            what = printable(f"could not be run: {error}")
+            return Raised(what, exception="SandboxError", blame="outage", crashed=False)
         finally:
             spend(sandbox_seconds=monotonic() - began)
         if "unloadable" in outcome:
@@ -266,12 +266,13 @@ class Guard:
         if outcome.get("ended") == "timeout":
             return self._hung(call, seconds)
         if "ended" in outcome:
-            return Raised("ran out of memory" if outcome["ended"] == "memory" else "lost its process")
+            what = "ran out of memory" if outcome["ended"] == "memory" else "lost its process"
+            return Raised(what, crashed=False)
         self._ended(call, began)
         if "raised" not in outcome:
             return outcome.get("value")
-        said = printable(str(outcome["raised"]))
-        failure = Raised(f"raised {said}", bool(outcome.get("wrong_type")), said.partition(":")[0])
+        what, exception = (printable(str(outcome.get(name))) for name in ("raised", "exception"))
+        failure = Raised(f"raised {what}", bool(outcome.get("wrong_type")), exception)
         if outcome.get("blame", "completion") == "completion":
             return failure
         # Not worth another try: what the sandbox lacks, it will lack again.

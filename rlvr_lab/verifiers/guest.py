@@ -146,6 +146,7 @@ def _call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any], ow
 def _raised(error: BaseException) -> dict[str, Any]:
     return {
         "raised": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": "),
+        "exception": type(error).__name__,
         "wrong_type": isinstance(error, TypeError | AttributeError),
         "lacking": isinstance(error, ImportError | OSError) and not isinstance(error, TimeoutError),
     }

@@ -28,6 +28,7 @@ class Score:
     """True for an `error` from a passing fault, such as an outage, so that it is worth trying again."""
     exception: str | None = None
     """The type of the exception, if the reward raised one, whether or not the completion was scored."""
+    crashed: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.status not in STATUSES:

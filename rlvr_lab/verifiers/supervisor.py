@@ -11,12 +11,12 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
 from rlvr_lab.process import BadMessage, Channel, ChannelClosed, UnixChannel
-from rlvr_lab.verifiers.workers import Outcome
+from rlvr_lab.verifiers.workers import Cause, Outcome
 
 SETUP_SECONDS = 10.0
 MAX_WORKERS = 16
@@ -27,7 +27,12 @@ FAIR_SHARE = 1 / 8
 GRACE = 10  # But no more than this many deadlines.
 _POLL_SECONDS = 0.02
 
-Job = tuple[int, str, tuple[Any, ...], float]  # Number, function, arguments, timeout.
+
+class Job(NamedTuple):
+    number: int
+    function: str
+    arguments: tuple[Any, ...]
+    timeout: float
 
 
 @dataclass
@@ -91,7 +96,6 @@ class _Supervisor:
         self.loaded_bytes = psutil.Process().memory_info().rss if runs_user_code else 0
         self.queue: deque[Job] = deque()
         self.workers: list[_Worker] = []
-        self.out_of_memory = f"needed over {memory_bytes // 2**20} MB of memory"
 
     def step(self) -> None:
         self._hand_out()
@@ -101,13 +105,13 @@ class _Supervisor:
             poll.register(channel, select.POLLIN)
         ready = dict(poll.poll(pause * 1000))
         if self.caller.fileno() in ready:
-            self.queue.append(pickle.loads(self.caller.receive()))
+            self.queue.append(Job(*pickle.loads(self.caller.receive())))
         for worker in list(self.workers):
             if worker.channel.fileno() in ready:
                 self._receive(worker)
-            elif reason := self._over_a_limit(worker):
+            elif cause := self._over_a_limit(worker):
                 self._retire(worker)
-                self._give_up(worker, reason)
+                self._give_up(worker, cause)
 
     def _hand_out(self) -> None:
         idle = [worker for worker in self.workers if not worker.job]
@@ -131,38 +135,43 @@ class _Supervisor:
         except (ChannelClosed, BadMessage):
             alarm = self._retire(worker) == -signal.SIGALRM
             if worker.job:
-                seconds = worker.job[3] if worker.on_the_clock else SETUP_SECONDS
-                self._give_up(worker, f"took over {seconds:g} s" if alarm else "crashed its worker")
+                self._give_up(worker, "time" if alarm else "died")
             return
         if message == "clock":
             worker.on_the_clock = True
             worker.restart_watch()
         elif message == "memory":
             self._retire(worker)
-            self._give_up(worker, self.out_of_memory)
+            self._give_up(worker, "memory")
         else:
             self._report(worker, message)
 
-    def _over_a_limit(self, worker: _Worker) -> str | None:
+    def _over_a_limit(self, worker: _Worker) -> Cause | None:
         if not worker.job or worker.seconds() < _POLL_SECONDS:
             return None
-        timeout = worker.job[3]
+        timeout = worker.job.timeout
         if worker.on_the_clock and worker.seconds() > timeout:
             # A user's code may have cancelled the alarm, which is otherwise the last resort.
             stuck = self.runs_user_code and (worker.is_asleep() or worker.seconds() > GRACE * timeout)
             if stuck or worker.cpu_seconds() > FAIR_SHARE * timeout:
-                return f"took over {timeout:g} s"
-        return self.out_of_memory if worker.resident_bytes() > self.loaded_bytes + self.memory_bytes else None
+                return "time"
+        return "memory" if worker.resident_bytes() > self.loaded_bytes + self.memory_bytes else None
 
-    def _give_up(self, worker: _Worker, reason: str) -> None:
+    def _give_up(self, worker: _Worker, cause: Cause) -> None:
+        assert worker.job
+        reason = {
+            "time": f"took over {worker.job.timeout if worker.on_the_clock else SETUP_SECONDS:g} s",
+            "memory": f"needed over {self.memory_bytes // 2**20} MB of memory",
+            "died": "crashed its worker",
+        }[cause]
         if worker.on_the_clock:
-            self._report(worker, Outcome("exhausted", detail=reason))
+            self._report(worker, Outcome("exhausted", detail=reason, cause=cause))
         else:
             self._report(worker, Outcome("broken", detail=f"set-up {reason}"))
 
     def _report(self, worker: _Worker, outcome: Outcome) -> None:
         assert worker.job
-        self.caller.send(pickle.dumps((worker.job[0], outcome)))
+        self.caller.send(pickle.dumps((worker.job.number, outcome)))
         worker.job = None
 
     def _retire(self, worker: _Worker) -> int:

@@ -23,15 +23,18 @@ from typing import Any, Literal
 from rlvr_lab.process import ChannelClosed, spawn
 
 MEMORY_BYTES = 512 * 2**20
+Cause = Literal["time", "memory", "died"]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`exhausted` is the job's doing: it ran out of time or memory. `broken` is ours."""
+    """`exhausted` is the job's doing: it ran out of time or memory, or its process died. `broken` is ours."""
 
     status: Literal["done", "exhausted", "broken"]
     value: Any = None
     detail: str = ""
+    cause: Cause | None = None
+    """What exhausted it."""
 
 
 class _SupervisorGone(Exception):

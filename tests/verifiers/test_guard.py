@@ -194,6 +194,17 @@ def test_a_hang_is_a_timeout_by_default(brief, reward):
     assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
 
 
+def test_a_score_says_whether_the_function_crashed(brief):
+    def reward(completion):
+        return sleeps(completion) * {"fine": 1, "hang": 1, "nan": float("nan"), "": 0}[completion]
+
+    texts = ["fine", "hang", "nan", "raises", ""]
+    for verifier in (as_verifier(reward), gate(lambda completion: 1, reward)):
+        scores = verifier.batch(texts, [TASK] * 5)
+        assert [score.crashed for score in scores] == [False, False, True, True, False]
+        assert "crashed" not in scores[2].to_dict()
+
+
 def test_on_another_thread_too_where_a_busy_loop_is_ended(brief):
     ran_on = []
 

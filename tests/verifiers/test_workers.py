@@ -54,7 +54,9 @@ def test_results_keep_their_order(pool):
 
 
 def test_a_stuck_job_is_killed_and_the_same_supervisor_carries_on(pool, tmp_path):
-    assert pool.map("stick", [(tmp_path,)], timeout=0.3) == [Outcome("exhausted", detail="took over 0.3 s")]
+    assert pool.map("stick", [(tmp_path,)], timeout=0.3) == [
+        Outcome("exhausted", detail="took over 0.3 s", cause="time")
+    ]
     supervisor, worker = stuck_pids(tmp_path)
     assert not running(worker)
     assert pool.map("pids", [()], timeout=30)[0].value[0] == supervisor
@@ -73,7 +75,7 @@ def test_one_threads_slow_job_does_not_hold_up_another_thread(pool, tmp_path):
 def test_a_job_kept_off_the_processor_gets_longer_but_not_for_ever(pool):
     assert pool.map("starve", [(0.8,), (60,)], timeout=0.4) == [
         Outcome("done", True),
-        Outcome("exhausted", detail="took over 0.4 s"),
+        Outcome("exhausted", detail="took over 0.4 s", cause="time"),
     ]
 
 
@@ -86,15 +88,13 @@ def test_memory_is_capped_with_and_without_rlimit_as(pool, monkeypatch, no_rlimi
     monkeypatch.setenv("NO_RLIMIT_AS", no_rlimit)
     assert pool.map("hoard", [(20,), (400,)], timeout=30) == [
         Outcome("done", 20),
-        Outcome("exhausted", detail="needed over 250 MB of memory"),
+        Outcome("exhausted", detail="needed over 250 MB of memory", cause="memory"),
     ]
 
 
 def test_a_crash_is_the_jobs_fault_only_once_its_clock_runs(pool):
-    assert [outcome.status for outcome in pool.map("crash", [(True,), (False,)], timeout=30)] == [
-        "exhausted",
-        "broken",
-    ]
+    outcomes = pool.map("crash", [(True,), (False,)], timeout=30)
+    assert [(each.status, each.cause) for each in outcomes] == [("exhausted", "died"), ("broken", None)]
 
 
 def test_a_module_that_cannot_load_is_broken_and_says_why():

@@ -62,22 +62,41 @@ def identify(verifier: Verifier, *, versions: bool = True) -> dict[str, Any]:
 
     `files`, `environment` and `objects` hold digests of what the user's code reads, if it reads any.
     """
-    return _identify(identified(verifier), versions, with_code=True)
+    return _identify(verifier, set(), versions=versions, with_code=True)
 
 
-def _identify(verifier: Verifier, versions: bool, *, with_code: bool) -> dict[str, Any]:
+def identify_with_libraries(verifier: Verifier) -> tuple[dict[str, Any], dict[str, str]]:
+    """`identify` and `grading_libraries` together, which reads the user's code only once."""
+    used: set[str] = set()
+    identity = _identify(verifier, used, versions=True, with_code=True)
+    return identity, {each: metadata.version(each) for name in sorted(used) for each in _distributions(name)}
+
+
+def grading_libraries(verifier: Verifier) -> dict[str, str]:
+    """The versions of the libraries that its built-in parts use, and of those that the user's code does."""
+    return identify_with_libraries(verifier)[1]
+
+
+def _identify(verifier: Verifier, libraries: set[str], *, versions: bool, with_code: bool) -> dict[str, Any]:
+    """Adds to `libraries` the names of those that it meets."""
+    verifier = identified(verifier)
     found: dict[str, Any] = {"name": verifier.name, "settings": _settings(verifier)}
+    code = None
     if inputs := _inputs(verifier):
-        code = _users_code(verifier, inputs.written) if with_code else None
-        found |= {"code": _digest(json.dumps(code.value))} if code else {}
-        found |= inputs.digests(without=code.contents if code else ())
-    if versions and (version := _version(verifier)):
+        if with_code or versions:
+            code = _users_code(verifier, inputs.written)
+            libraries.update(name.replace("_", "-") for name in code.libraries)
+        if code and with_code:
+            found["code"] = _digest(json.dumps(code.value))
+        found |= inputs.digests(without=code.contents if code and with_code else ())
+    if versions and (version := _version(verifier, code)):
         found["version"] = version.number
+        libraries.update(version.libraries)
     if parts := parts_of(verifier):
         # A file counts whole, so values that it works out on loading do not.
         inner = not isinstance(verifier, FileVerifier)
         found["parts"] = [
-            _identify(identified(part), versions, with_code=inner) | {"as": name}
+            _identify(part, libraries, versions=versions, with_code=inner) | {"as": name}
             for name, part in parts.items()
         ]
     return json.loads(json.dumps(found, default=lambda value: Fingerprint(value).value))
@@ -85,20 +104,6 @@ def _identify(verifier: Verifier, versions: bool, *, with_code: bool) -> dict[st
 
 def sandboxes_of(verifier: Verifier) -> list[Any]:
     return [box for part in all_parts(verifier) if hasattr(box := getattr(part, "sandbox", None), "describe")]
-
-
-def grading_libraries(verifier: Verifier) -> dict[str, str]:
-    """The versions of those that its built-in parts use, and of those that the user's code does."""
-    parts = all_parts(verifier)
-    used = {
-        name.replace("_", "-") for part in parts if (code := _users_code(part)) for name in code.libraries
-    }
-    used |= {name for part in parts if (version := _version(part)) for name in version.libraries}
-    versions = {}
-    for name in sorted(used):
-        for distribution in _distributions(name):
-            versions[distribution] = metadata.version(distribution)
-    return versions
 
 
 @cache
@@ -121,6 +126,7 @@ def _settings(verifier: Verifier) -> dict[str, Any]:
 
 
 def _inputs(verifier: Verifier) -> Inputs | None:
+    """None if it is a built-in verifier, with none of the user's code."""
     if isinstance(verifier, FileVerifier):
         return verifier.inputs
     if isinstance(verifier, FunctionVerifier):
@@ -128,21 +134,19 @@ def _inputs(verifier: Verifier) -> Inputs | None:
     return None if _is_ours(type(verifier)) else Inputs.of(verifier)
 
 
-def _users_code(verifier: Verifier, written: Collection[Path] = ()) -> Fingerprint | None:
+def _users_code(verifier: Verifier, written: Collection[Path]) -> Fingerprint:
     if isinstance(verifier, FileVerifier):
         return verifier.fingerprint
     if isinstance(verifier, FunctionVerifier):
         return Fingerprint(verifier.call.function, written)
-    if _is_ours(type(verifier)):
-        return None
     # A subclass that states its settings is taken at its word. Otherwise its attributes stand for them.
     return Fingerprint(verifier if type(verifier).settings is Verifier.settings else type(verifier), written)
 
 
-def _version(verifier: Verifier) -> Version | None:
+def _version(verifier: Verifier, code: Fingerprint | None) -> Version | None:
     """Of the built-in verifiers that it is, derives from or names in its code. It rises when any of theirs does."""
     names = {kind.__name__ for kind in type(verifier).__mro__ if _is_ours(kind)}
-    if code := _users_code(verifier):
+    if code:
         names.update(re.findall(r"\w+", json.dumps(code.value)))
     if not (found := [VERSIONS[name] for name in VERSIONS if name in names]):
         return None

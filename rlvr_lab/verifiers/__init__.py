@@ -1,4 +1,17 @@
-"""Verifiers: from a completion and a task to a Score."""
+"""Verifiers: from a completion and a task to a Score. Read `score` and `base` first.
+
+Built in     math, code, match, format, constraints, gym, judge; `combine` makes one reward of several
+Using one    spec (names, files and functions), grading, adapters (TRL, veRL), identity, usage
+
+The rest runs a user's own reward:
+
+function                    calls it, and makes a Score of whatever happens
+guard, faults               its time limit, its sandbox, and whose fault an exception is
+host, guest, serialize      a call of it inside a sandbox
+isolation                   a call of it in a worker process, from the pool of `workers` and `supervisor`
+siblings                    loads its file
+reach, inputs, fingerprint  read its code, to see what it executes, what it reads and whether it has changed
+"""
 
 from rlvr_lab.verifiers.adapters import trl_reward, trl_rewards, verl_reward
 from rlvr_lab.verifiers.base import Verifier

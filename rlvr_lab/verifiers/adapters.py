@@ -1,7 +1,8 @@
-"""Verifiers as reward functions for your own TRL trainer. Imports neither TRL nor torch.
+"""Verifiers as the reward functions of your own TRL or veRL trainer. Imports nothing of theirs, nor torch.
 
 TRL leaves a rollout out of its group only if every reward function returns None for it; a lone None counts
 as 0, and would punish the model for a fault of the task. So the functions of one call share their scores.
+veRL cannot leave a rollout out at all.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,9 +17,11 @@ from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.spec import VerifierSpec, as_verifier
 
 Rewards = list[float | None]
+_GROUND_TRUTHS = ("answer", "tests", "constraints", "schema")
+_VERLS_OWN = ("rollout_reward_scores", "num_turns")
 
 
-class _Panel:
+class _SharedScores:
     """Scores a batch with every verifier at once, and hands each function its share."""
 
     def __init__(self, verifiers: list[Verifier], fields: Mapping[str, str] | None) -> None:
@@ -58,8 +61,8 @@ class _Panel:
 class TrlReward:
     """A TRL reward function. It is a class so that it pickles."""
 
-    def __init__(self, panel: _Panel, index: int, name: str) -> None:
-        self._panel = panel
+    def __init__(self, shared: _SharedScores, index: int, name: str) -> None:
+        self._shared = shared
         self._index = index
         self.__name__ = name
 
@@ -68,38 +71,40 @@ class TrlReward:
             raise TypeError("Call a TRL reward function by keyword: reward(completions=[...], answer=[...]).")
         columns.pop("environments", None)  # Live objects of the trainer's, not columns.
         columns.pop("completion", None)
-        return self._panel.rewards(self._index, completions, {"prompt": prompts, **columns})
+        return self._shared.rewards(self._index, completions, {"prompt": prompts, **columns})
 
 
 def trl_rewards(*verifiers: VerifierSpec, fields: Mapping[str, str] | None = None) -> list[TrlReward]:
     """One reward function for each verifier, for `GRPOTrainer(reward_funcs=...)`.
 
     An `error` from any verifier makes all of them return None for that rollout, so pass every reward through
-    one call. `fields` names the data set's columns, as in `load_tasks`.
+    one call.
+
+    Args:
+        verifiers: Each a Verifier, a function, a name such as `"math"`, or `"file.py:function"`.
+        fields: Which column of the data set holds which field, as in `load_tasks`: `{"answer": "solution"}`.
     """
     if not verifiers:
         raise InputError('There is no verifier to adapt. Pass at least one: trl_rewards("math").')
-    panel = _Panel([as_verifier(spec) for spec in verifiers], fields)
+    shared = _SharedScores([as_verifier(spec) for spec in verifiers], fields)
     names: list[str] = []
-    for verifier in panel.verifiers:  # TRL logs by name, and would merge two of the same.
+    for verifier in shared.verifiers:  # TRL logs by name, and would merge two of the same.
         names.append(verifier.name if verifier.name not in names else f"{verifier.name}_{len(names) + 1}")
-    return [TrlReward(panel, index, name) for index, name in enumerate(names)]
+    return [TrlReward(shared, index, name) for index, name in enumerate(names)]
 
 
 def trl_reward(verifier: VerifierSpec, *, fields: Mapping[str, str] | None = None) -> TrlReward:
-    """One verifier as a trainer's only reward function. For several, use `trl_rewards`."""
+    """One verifier as a trainer's only reward function. For several, use `trl_rewards`.
+
+    Args:
+        verifier: A Verifier, a function, a name such as `"math"`, or `"file.py:function"`.
+        fields: Which column of the data set holds which field, as in `load_tasks`: `{"answer": "solution"}`.
+    """
     return trl_rewards(verifier, fields=fields)[0]
 
 
-# A verifier as veRL's `compute_score`. Imports nothing of veRL's.
-
-
-_KEYS = ("answer", "tests", "constraints", "schema")
-_VERLS_OWN = ("rollout_reward_scores", "num_turns")
-
-
 class VerlReward:
-    """It is a class so that it pickles."""
+    """veRL's `compute_score`. It is a class so that it pickles."""
 
     def __init__(self, verifier: Verifier, fields: Mapping[str, str] | None, unscored: float) -> None:
         self.verifier, self.fields, self.unscored = verifier, dict(fields or {}), float(unscored)
@@ -135,9 +140,9 @@ class VerlReward:
 
     def _task(self, data_source: Any, ground_truth: Any, extra_info: Mapping[str, Any] | None) -> Task:
         needs = self.verifier.needs
-        key = next((name for name in _KEYS if name in needs and name not in self.fields), "answer")
+        field = next((name for name in _GROUND_TRUTHS if name in needs and name not in self.fields), "answer")
         # In veRL's own GSM8K files, extra_info["answer"] is the working and not the reference answer.
-        given = {key: ground_truth, "data_source": data_source}
+        given = {field: ground_truth, "data_source": data_source}
         dropped = (*given, *_VERLS_OWN)
         row = {
             k: v
@@ -161,7 +166,12 @@ def verl_reward(
 ) -> VerlReward:
     """A verifier as `compute_score(data_source, solution_str, ground_truth, extra_info)`.
 
-    `ground_truth` is the answer, or the tests, constraints or schema if the verifier needs those. `extra_info` holds
-    the other columns, which `fields` may name. veRL cannot leave a rollout out, so an `error` earns `unscored`.
+    `ground_truth` is the answer, or the tests, constraints or schema if the verifier needs those.
+    `extra_info` holds the other columns.
+
+    Args:
+        verifier: A Verifier, a function, a name such as `"math"`, or `"file.py:function"`.
+        fields: Which key of `extra_info` holds which field, as in `load_tasks`.
+        unscored: The reward of an `error`, since veRL cannot leave a rollout out.
     """
     return VerlReward(as_verifier(verifier), fields, unscored)

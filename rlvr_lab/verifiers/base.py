@@ -1,4 +1,7 @@
-"""The contract that every verifier keeps."""
+"""The contract that every verifier keeps: completions and their tasks in, one `Score` for each out.
+
+A verifier is the "verifiable reward" of RLVR: a program, and not a learned reward model, decides what is right.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +14,10 @@ Purpose = Literal["correctness", "format", "constraint"]
 
 
 class Verifier(ABC):
-    """Scores completions against tasks, and never raises on a completion. Subclasses write `batch`."""
+    """Scores completions against tasks. To write your own, subclass it and define `batch`.
+
+    Nothing in a completion may make it raise: a policy in training will write every text that you did not expect.
+    """
 
     name: str = "verifier"
     needs: tuple[str, ...] = ()
@@ -21,15 +27,21 @@ class Verifier(ABC):
     purpose: Purpose = "correctness"
     """What a pass vouches for. Only `correctness` says that the answer is right."""
     costly: bool = False
-    """True when a call costs money or leaves the machine, so that nothing calls it unasked."""
+    """True when a call costs money or goes to a server, so that nothing calls it unasked."""
     time_limit: float | None = None
     """For your own subclass, the seconds that one completion may take, if not the default."""
 
     @abstractmethod
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        """Score `completions[i]` against `tasks[i]`, in parallel where that helps, keeping the order."""
+        """Score `completions[i]` against `tasks[i]`, in parallel where that helps, keeping the order.
+
+        Args:
+            completions: What the policy wrote.
+            tasks: The task of each completion. A group of rollouts repeats its task.
+        """
 
     def __call__(self, completion: str, task: Task) -> Score:
+        """Score one completion."""
         return self.batch([completion], [task])[0]
 
     def settings(self) -> dict[str, Any]:
@@ -42,10 +54,10 @@ class Verifier(ABC):
 
 
 class Wrapper(Verifier):
-    """Another verifier, reached in some way of its own."""
+    """Scores as the verifier inside it does. A subclass changes how that is loaded, or where it runs."""
 
-    unseen = False
-    """True if it is no part of the verifier's identity."""
+    transparent = False
+    """True if it cannot change a Score, and so is no part of the verifier's identity."""
 
     def __init__(self, verifier: Verifier) -> None:
         self.verifier = verifier
@@ -62,20 +74,25 @@ class Wrapper(Verifier):
         return self.verifier.components()
 
 
-def identified(verifier: Verifier) -> Verifier:
-    """Without the wrappers that only say where and for how long it runs."""
-    return identified(verifier.verifier) if isinstance(verifier, Wrapper) and verifier.unseen else verifier
-
-
 def unwrapped(verifier: Verifier) -> Verifier:
+    """The verifier inside any wrappers."""
     return unwrapped(verifier.verifier) if isinstance(verifier, Wrapper) else verifier
 
 
+def identified(verifier: Verifier) -> Verifier:
+    """The verifier inside any transparent wrappers: the one that a run's attestation describes."""
+    while isinstance(verifier, Wrapper) and verifier.transparent:
+        verifier = verifier.verifier
+    return verifier
+
+
 def parts_of(verifier: Verifier) -> dict[str, Verifier]:
+    """The verifiers directly inside it, by name."""
     return {"function": verifier.verifier} if isinstance(verifier, Wrapper) else verifier.components()
 
 
 def all_parts(verifier: Verifier) -> list[Verifier]:
+    """The verifier itself, and every one inside it at any depth."""
     return [verifier, *(inner for part in parts_of(verifier).values() for inner in all_parts(part))]
 
 

@@ -27,6 +27,9 @@ def weighted(parts: Mapping[str, tuple[VerifierSpec, float]]) -> Verifier:
 
     It passes only if every part passes, and is an `error` if any part is.
     It warns if the weights let a wrong answer earn as much as a right one.
+
+    Args:
+        parts: From each part's name, under which its reward is logged, to its verifier and its weight.
     """
     if not isinstance(parts, Mapping) or not parts:
         raise InputError('A weighted reward needs named parts. Write {"correct": (verifier, 0.9), ...}.')
@@ -43,13 +46,21 @@ def weighted(parts: Mapping[str, tuple[VerifierSpec, float]]) -> Verifier:
 def gate(condition: VerifierSpec, reward: VerifierSpec) -> Verifier:
     """What `reward` gives if `condition` passes, and otherwise 0: `gate("format", "math")`.
 
-    A penalty, which is a reward below 0, stands either way, so that failing the condition never pays.
+    A penalty, which is a reward below 0, stands either way, so that failing the condition gains nothing.
+
+    Args:
+        condition: The verifier that must pass first.
+        reward: The verifier that then gives the reward.
     """
     return Gate(_named([condition, reward]))
 
 
 def all_of(*verifiers: VerifierSpec) -> Verifier:
-    """1 if every verifier passes, and otherwise 0: `all_of("match", "constraints")`."""
+    """1 if every verifier passes, and otherwise 0: `all_of("match", "constraints")`.
+
+    Args:
+        verifiers: Each a Verifier, a function, a name such as `"math"`, or `"file.py:function"`.
+    """
     if not verifiers:
         raise InputError('all_of needs at least one verifier. Write all_of("match", "format").')
     return AllOf(_named(verifiers))
@@ -113,14 +124,14 @@ class Gate(Combination):
     def _join(self, rewards: list[float], statuses: list[Status]) -> tuple[float, Status]:
         if statuses[0] == "pass":
             return rewards[1], statuses[1]
-        return min(0.0, rewards[1]), _unpaid(statuses)
+        return min(0.0, rewards[1]), _failure_status(statuses)
 
 
 class AllOf(Combination):
     name = "all_of"
 
     def _join(self, rewards: list[float], statuses: list[Status]) -> tuple[float, Status]:
-        return (1.0, "pass") if set(statuses) == {"pass"} else (0.0, _unpaid(statuses))
+        return (1.0, "pass") if set(statuses) == {"pass"} else (0.0, _failure_status(statuses))
 
 
 class Weighted(Combination):
@@ -138,7 +149,7 @@ class Weighted(Combination):
         total = math.fsum(r * weight for r, (_, weight) in zip(rewards, self.parts.values(), strict=True))
         if set(statuses) == {"pass"}:
             return total, "pass"
-        return total, "partial" if total > 0 else _unpaid(statuses)
+        return total, "partial" if total > 0 else _failure_status(statuses)
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
         scores = super().batch(completions, tasks)
@@ -187,7 +198,7 @@ class Weighted(Combination):
         return None
 
 
-def _unpaid(statuses: list[Status]) -> Status:
+def _failure_status(statuses: list[Status]) -> Status:
     return "timeout" if "timeout" in statuses else "no_answer" if "no_answer" in statuses else "fail"
 
 
@@ -208,12 +219,12 @@ def scale_of(part: Verifier) -> Scale:
 
 
 def _checks_answer(name: str, part: Verifier) -> bool:
-    """If a function states no purpose, its names speak for it, and then whether it can see a key."""
+    """If a function states no purpose, its names speak for it, and then whether it can see the reference answer."""
     if isinstance(part, Combination):
         return any(_checks_answer(f"{name} {n}", unwrapped(p)) for n, p in part.components().items())
     if not isinstance(part, FunctionVerifier) or part.info.purpose:
         return part.purpose == "correctness"
     if re.search(r"correct|accura|right", f"{name} {part.name}", re.IGNORECASE):
         return True
-    sees_a_key = part.call.takes_all or len(part.call.names) > 1
-    return sees_a_key and "format" not in f"{name} {part.name}".lower()
+    sees_the_answer = part.call.takes_all or len(part.call.names) > 1
+    return sees_the_answer and "format" not in f"{name} {part.name}".lower()

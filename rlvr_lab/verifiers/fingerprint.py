@@ -107,10 +107,7 @@ class Fingerprint:
             if self._is_library(thing.__module__):
                 return thing.__name__
             own = {k: v for k, v in vars(thing).items() if isinstance(v, FunctionType) or k[:2] != "__"}
-            for name in (
-                "__annotate__",
-                "__annotate_func__",
-            ):  # Python 3.14's, which holds the class's place.
+            for name in ("__annotate__", "__annotate_func__"):  # Python 3.14's hold the class's place.
                 own.pop(name, None)
             return [of(thing.__bases__), self._named(own, of)]
         return [of(type(thing)), self._instance(thing, of)]
@@ -151,10 +148,7 @@ class Fingerprint:
             return function.__name__
         if self._is_library(function.__globals__.get("__name__", "")):
             return [function.__qualname__, self._named(closed, of)]
-        names = {name for inner in inner_codes(code) for name in inner.co_names} - {
-            "__file__",
-            "__name__",
-        }
+        names = {name for inner in inner_codes(code) for name in inner.co_names} - {"__file__", "__name__"}
         if node := definition(code):
             self._enter(function.__globals__)
             self._state.update(changed_names(node))

@@ -1,4 +1,8 @@
-"""Calling a user's function: by parameter name, one completion or TRL's batch, sync or async."""
+"""A user's own function, or subclass of Verifier, made to give a Score whatever it does.
+
+`Caller` fills a function's parameters by name, for one completion or for TRL's batch. `FunctionVerifier` reads
+what comes back. Each call goes through a `Guard`, which decides where it runs and for how long.
+"""
 
 import copy
 import inspect
@@ -19,6 +23,9 @@ from rlvr_lab.verifiers.guard import RULES, Call, Guard, in_batch
 from rlvr_lab.verifiers.score import Score, Status
 
 Pair = tuple[str, Task]
+Function = TypeVar("Function", bound=Callable[..., Any])
+WENT_WRONG = r"raised |did not return a list|returned .*, (?:not a finite number|outside its range)"
+"""What follows the function's name in the `detail` of a call that gave no reward."""
 
 
 def _ignore(*args: object, **kwargs: object) -> None:
@@ -31,7 +38,79 @@ _FOR_THE_TEXT = ("solution_str", "response", "reply", "prediction", "generation"
 _VERL = {"ground_truth": "answer", "extra_info": "meta"}
 
 
+@dataclass(frozen=True)
+class Scale:
+    """The range of a reward, and the least of it that passes."""
+
+    low: float = 0.0
+    high: float = 1.0
+    pass_at: float = 1.0
+    declared: bool = False
+
+
+def reward_range(low: float, high: float, *, pass_at: float | None = None) -> Callable[[Function], Function]:
+    """Declare, as a decorator, what a reward function can return and what passes.
+
+    Args:
+        low: The least that it returns.
+        high: The most that it returns.
+        pass_at: The least reward that counts as a pass. By default, `high`.
+    """
+    pass_at = high if pass_at is None else pass_at
+    if not (math.isfinite(low) and low < pass_at <= high):
+        raise InputError(
+            f"A reward range needs a finite low < pass_at <= high, not {low}, {pass_at}, {high}."
+        )
+
+    def declare(function: Function) -> Function:
+        function.reward_scale = Scale(low, high, pass_at, declared=True)  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+@dataclass(frozen=True)
+class Info:
+    purpose: Purpose | None = None
+    costly: bool = False
+
+
+def reward_info(
+    *,
+    purpose: Purpose | None = None,
+    paid: bool = False,
+    remote: bool = False,
+    time_limit: float | None = None,
+) -> Callable[[Function], Function]:
+    """Declare, as a decorator, what a reward function checks and what a call of it costs.
+
+    Args:
+        purpose: What a pass vouches for: `correctness`, `format` or `constraint`.
+        paid: Each call costs money. `evaluate` then never audits it unasked.
+        remote: It calls a server. `evaluate` then never audits it unasked.
+        time_limit: The seconds that one completion may take. By default 30, or 600 if it asks a model or a service.
+    """
+    _check_time_limit(time_limit)
+    if purpose not in (None, *get_args(Purpose)):
+        raise InputError(f"The purpose is {purpose!r}. Give one of: {', '.join(get_args(Purpose))}.")
+
+    def declare(function: Function) -> Function:
+        function.reward_info = Info(purpose, bool(paid or remote))  # type: ignore[attr-defined]
+        if time_limit is not None:
+            function.time_limit = time_limit  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+def _check_time_limit(seconds: object) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds <= 86400):
+        raise InputError(f"time_limit is {seconds!r}. Give seconds, above 0 and at most 86400.")
+
+
 class Caller:
+    """Calls a function with the arguments that its signature asks for."""
+
     copies = True
     """A function that pops from its tests must not change the next rollout's."""
 
@@ -93,7 +172,7 @@ class Caller:
         # of the two, and a file of completions does not say which, so a type error earns a second try.
         as_messages = isinstance(pairs[0][1].prompt, list)
         values = self._call_shaped(pairs, as_messages)
-        # `completion[0]["content"]` meets an empty text with an IndexError, before it can meet a type error.
+        # `completion[0]["content"]` meets an empty text with Python's IndexError, before any type error.
         empty = isinstance(values, Raised) and "string index" in values.what and not pairs[0][0]
         if isinstance(values, Raised) and (values.wrong_type or empty):
             other = self._call_shaped(pairs, not as_messages)
@@ -145,72 +224,6 @@ def _singular(name: str) -> str:
     return "prompt" if name == "prompts" else name
 
 
-# A user's own function, or subclass of Verifier, made to give a Score whatever it does.
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-WENT_WRONG = r"raised |did not return a list|returned .*, (?:not a finite number|outside its range)"
-"""What follows the function's name in the `detail` of a call that gave no reward."""
-
-
-@dataclass(frozen=True)
-class Scale:
-    low: float = 0.0
-    high: float = 1.0
-    pass_at: float = 1.0
-    declared: bool = False
-
-
-def reward_range(low: float, high: float, *, pass_at: float | None = None) -> Callable[[Function], Function]:
-    """Declare, as a decorator, what a reward function can return and what passes (by default `high`)."""
-    pass_at = high if pass_at is None else pass_at
-    if not (math.isfinite(low) and low < pass_at <= high):
-        raise InputError(
-            f"A reward range needs a finite low < pass_at <= high, not {low}, {pass_at}, {high}."
-        )
-
-    def declare(function: Function) -> Function:
-        function.reward_scale = Scale(low, high, pass_at, declared=True)  # type: ignore[attr-defined]
-        return function
-
-    return declare
-
-
-@dataclass(frozen=True)
-class Info:
-    purpose: Purpose | None = None
-    costly: bool = False
-
-
-def reward_info(
-    *,
-    purpose: Purpose | None = None,
-    paid: bool = False,
-    remote: bool = False,
-    time_limit: float | None = None,
-) -> Callable[[Function], Function]:
-    """Declare, as a decorator, what a function's pass vouches for, and whether it is `paid` for or `remote`.
-
-    `evaluate` never audits a paid or remote function unasked. `time_limit` is the seconds that one completion may take.
-    """
-    _check_time_limit(time_limit)
-    if purpose not in (None, *get_args(Purpose)):
-        raise InputError(f"The purpose is {purpose!r}. Give one of: {', '.join(get_args(Purpose))}.")
-
-    def declare(function: Function) -> Function:
-        function.reward_info = Info(purpose, bool(paid or remote))  # type: ignore[attr-defined]
-        if time_limit is not None:
-            function.time_limit = time_limit  # type: ignore[attr-defined]
-        return function
-
-    return declare
-
-
-def _check_time_limit(seconds: object) -> None:
-    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds <= 86400):
-        raise InputError(f"time_limit is {seconds!r}. Give seconds, above 0 and at most 86400.")
-
-
 class FunctionVerifier(Verifier):
     """Fills a function's parameters by name, and turns whatever it returns or raises into a Score."""
 
@@ -227,32 +240,34 @@ class FunctionVerifier(Verifier):
         self.needs = self.call.needs
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        scores: list[Score | None] = [self._unfit(task) for task in tasks]
-        fit = [index for index, score in enumerate(scores) if score is None]
         pairs = list(zip(completions, tasks, strict=True))
-        values = self.call([pairs[index] for index in fit])
-        outcomes = [self._read(value, pairs[index][0]) for index, value in zip(fit, values, strict=True)]
+        scores = {row: score for row, task in enumerate(tasks) if (score := self._unfit(task))}
+        fit = [row for row in range(len(pairs)) if row not in scores]
+        values = dict(zip(fit, self.call([pairs[row] for row in fit]), strict=True))
+        outcomes = {row: self._read(values[row], pairs[row][0]) for row in fit}
 
-        # A task on which the function paid someone is sound, whatever it does with other completions.
-        broken = {_key(tasks[index]): False for index, o in zip(fit, outcomes, strict=True) if self._paid(o)}
-        for index, value, outcome in zip(fit, values, outcomes, strict=True):
-            completion, task = pairs[index]
-            if isinstance(outcome, Score):
-                scores[index] = outcome
-                continue
-            if _key(task) not in broken:
-                broken[_key(task)] = self._fails_on_right_answer(task)
-            if broken[_key(task)]:
-                scores[index] = Score(None, "error", detail=f"{outcome}, and fails on the right answer too.")
-            elif value is None and self.call.batched and task.answer is None:  # TRL's "cannot be scored".
-                scores[index] = Score(None, "error", detail=f"{outcome}.")
-            else:
-                # Below a negative range, 0 would pay the model for crashing the function.
-                scores[index] = Score(min(0.0, self.scale.low), _unpaid(completion), detail=f"{outcome}.")
-            failure = value if isinstance(value, Raised) else Raised(outcome)
-            if score := scores[index]:
-                scores[index] = replace(score, exception=failure.exception, crashed=failure.crashed)
-        return [score for score in scores if score is not None]
+        # A task on which the function rewarded one completion is sound, whatever it does with the others.
+        broken = {_task_identity(pairs[row][1]): False for row in fit if self._is_rewarded(outcomes[row])}
+        for row, outcome in outcomes.items():
+            if isinstance(outcome, str):
+                task = pairs[row][1]
+                if _task_identity(task) not in broken:
+                    broken[_task_identity(task)] = self._fails_on_right_answer(task)
+                outcome = self._went_wrong(outcome, values[row], pairs[row], broken[_task_identity(task)])
+            scores[row] = outcome
+        return [scores[row] for row in range(len(pairs))]
+
+    def _went_wrong(self, what: str, value: object, pair: Pair, task_is_broken: bool) -> Score:
+        completion, task = pair
+        if task_is_broken:
+            score = Score(None, "error", detail=f"{what}, and fails on the right answer too.")
+        elif value is None and self.call.batched and task.answer is None:  # TRL's "cannot be scored".
+            score = Score(None, "error", detail=f"{what}.")
+        else:  # Below a negative range, 0 would reward the model for crashing the function.
+            score = Score(min(0.0, self.scale.low), _failure_status(completion), detail=f"{what}.")
+        if isinstance(value, Raised):
+            return replace(score, exception=value.exception, crashed=value.crashed)
+        return replace(score, crashed=True)
 
     def _unfit(self, task: Task) -> Score | None:
         missing = self.call.missing(task)
@@ -277,12 +292,12 @@ class FunctionVerifier(Verifier):
             return f"{self.name} returned {reward:g}, outside its range of {scale.low:g} to {scale.high:g}"
         if isinstance(value, Score):
             return value
-        status: Status = "partial" if reward > scale.low else _unpaid(completion)
+        status: Status = "partial" if reward > scale.low else _failure_status(completion)
         if reward >= scale.pass_at - 1e-9:  # Ten parts of 0.1 add up to a hair under 1.
             status = "pass"
         return Score(reward, status, detail=f"{self.name} returned {reward:g}.")
 
-    def _paid(self, outcome: Score | str) -> bool:
+    def _is_rewarded(self, outcome: Score | str) -> bool:
         return isinstance(outcome, Score) and outcome.status in ("pass", "partial")
 
     def _fails_on_right_answer(self, task: Task) -> bool:
@@ -303,13 +318,13 @@ class FunctionVerifier(Verifier):
         ]
         values = self.call([(form, task) for form in forms])
         outcomes = [self._read(value, answer) for value in values]
-        return any(isinstance(o, str) for o in outcomes) and not any(self._paid(o) for o in outcomes)
+        return any(isinstance(o, str) for o in outcomes) and not any(self._is_rewarded(o) for o in outcomes)
 
 
 class ClassVerifier(Wrapper):
     """An instance of a user's subclass, guarded as a function is."""
 
-    unseen = True
+    transparent = True
 
     def __init__(self, verifier: Verifier) -> None:
         super().__init__(verifier)
@@ -352,11 +367,11 @@ def _failed(name: str, failure: Raised, completion: str, scale: Scale) -> Score:
     detail, exception = f"{name} {failure.what}.", failure.exception
     if failure.blame != "completion":
         return Score(None, "error", detail=detail, retry=failure.blame == "outage", exception=exception)
-    status = "timeout" if failure.hung else _unpaid(completion)
+    status = "timeout" if failure.hung else _failure_status(completion)
     return Score(min(0.0, scale.low), status, detail=detail, exception=exception)
 
 
-def _key(task: Task) -> tuple[str, str | None]:
+def _task_identity(task: Task) -> tuple[str, str | None]:
     """Rollouts of one task may arrive as separate rows with ids of their own."""
     return str(task.prompt) or task.id, task.answer
 
@@ -372,5 +387,5 @@ def _number(value: object) -> float:
         return math.nan
 
 
-def _unpaid(completion: str) -> Status:
+def _failure_status(completion: str) -> Status:
     return "fail" if completion.strip() else "no_answer"

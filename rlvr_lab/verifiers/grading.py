@@ -1,4 +1,4 @@
-"""Scoring completions that already exist."""
+"""Scoring completions that already exist: with one verifier, or with two to see how often they agree."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +27,12 @@ def grade(
 
     Returns a dict for each row, in order: `id`, `reward`, `status`, `extracted` and `detail`.
     `retry` and `exception` are added where they are set.
-    `sandbox` is where the completions run, under `code` or a reward of your own that executes them.
+
+    Args:
+        source: The rows: a file, or anything else that `load_tasks` reads.
+        verifier: A Verifier, a function, a name such as `"math"`, or `"file.py:function"`.
+        fields: Which column holds which field, where the names differ: `{"completion": "output"}`.
+        sandbox: Where the completions run, under `code`, `gym` or a reward of your own that executes them.
     """
     verifier = as_verifier(verifier, sandbox=sandbox)
     needs = ("completion", *verifier.needs)
@@ -54,12 +59,9 @@ def read_completions(table: Table, columns: Columns) -> tuple[list[str], list[Ta
     return completions, tasks
 
 
-# How often two verifiers give the same verdict.
-
-
 @dataclass(frozen=True, repr=False)
 class Agreement:
-    """Shares are of the completions that both verifiers scored, with 95% intervals."""
+    """Shares are of the completions that both verifiers scored, with 95% confidence intervals."""
 
     table: tuple[tuple[int, int], tuple[int, int]]
     """Rows: the reference passes, and does not. Columns: the verifier passes, and does not."""
@@ -75,7 +77,9 @@ class Agreement:
     unscored: int
 
     def __repr__(self) -> str:
-        kappa = "undefined: give both right and wrong replies" if self.kappa is None else f"{self.kappa:z.2f}"
+        kappa = (
+            "undefined: give both right and wrong completions" if self.kappa is None else f"{self.kappa:z.2f}"
+        )
         (both, rejected), (accepted, neither) = self.table
         return (
             f"                   Verifier passes  Verifier refuses\n"
@@ -92,7 +96,14 @@ class Agreement:
 def agreement(
     verifier: VerifierSpec, reference: VerifierSpec, completions: Sequence[str], tasks: Sequence[Task]
 ) -> Agreement:
-    """Score the same completions with both, and count where `verifier` departs from `reference`."""
+    """Score the same completions with both, and count where `verifier` departs from `reference`.
+
+    Args:
+        verifier: The one to measure, such as a judge.
+        reference: The one that you trust.
+        completions: Both right and wrong ones, or kappa is undefined.
+        tasks: The task of each completion.
+    """
     completions, tasks = list(completions), list(tasks)
     if not completions or len(completions) != len(tasks):
         raise InputError(f"Got {len(completions)} completions and {len(tasks)} tasks. Give a task for each.")

@@ -1,4 +1,9 @@
-"""Where a user's reward runs, and for how long: in a sandbox if it executes text, and otherwise in this process."""
+"""Where a user's reward runs, and for how long: in a sandbox if it executes text, and otherwise in this process.
+
+In this process a reward keeps its state and need not pickle, but a call that hangs is harder to stop. The main
+thread makes the call itself, and a signal interrupts it, even inside a regular expression. No other thread can be
+interrupted while it waits, so it hands the call to a thread that it can abandon.
+"""
 
 import asyncio
 import contextvars
@@ -26,6 +31,8 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.faults import Blame, OwnCode, Raised, is_client, printable, raised
+from rlvr_lab.verifiers.host import Guest, call_inside
+from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.reach import Reach
 from rlvr_lab.verifiers.usage import count_in, counter, spend
 
@@ -36,6 +43,9 @@ AT_ONCE = 32
 _LEAST_SECONDS = 1.0
 _MODELS = {"torch", "transformers", "sentence_transformers", "vllm", "openai", "anthropic", "litellm"}
 _UNSAFE = 'To run it with your own rights, pass sandbox="unsafe" (--sandbox unsafe).'
+_SIGNAL = signal.SIGVTALRM  # SIGALRM is left to the reward, and to libraries such as math-verify.
+_TICK_SECONDS = 0.1
+
 Item = TypeVar("Item")
 Timed = Callable[[Callable[[], Any], float], Any]
 
@@ -78,6 +88,7 @@ RULES = ContextVar("rules", default=Rules())  # noqa: B039 - it is frozen.
 
 @contextmanager
 def with_rules(**changes: Any) -> Iterator[None]:
+    """Change these fields of `Rules` for the rewards that are called inside the block."""
     token = RULES.set(replace(RULES.get(), **changes))
     try:
         yield
@@ -86,6 +97,8 @@ def with_rules(**changes: Any) -> Iterator[None]:
 
 
 class Call(NamedTuple):
+    """The arguments of one call of a reward, and the completions among them."""
+
     given: Sequence[Any]
     named: dict[str, Any]
     completions: Sequence[str]
@@ -150,7 +163,7 @@ class Guard:
             with ThreadPool(count, count_in, [counter()]) as pool:
                 return pool.map(partial(self._in_sandbox, sandbox, RULES.get().seconds), calls, chunksize=1)
         untimed = stands_in or RULES.get().timed or not calls
-        with nullcontext() if untimed else deadlines() as timed, with_rules(timed=True):
+        with nullcontext() if untimed else _deadlines() as timed, with_rules(timed=True):
             start = partial(self._here, function, timed)
             return self._settle([start(call) for call in calls], calls, start, timed=not untimed)
 
@@ -179,7 +192,7 @@ class Guard:
         seconds, began = self._limit(call) if timed else 0.0, monotonic()
         try:
             value = timed(bound, seconds) if timed else bound()
-        except Expired:
+        except _Expired:
             if not timed:
                 raise
             return self._hung(call, seconds)
@@ -212,7 +225,7 @@ class Guard:
             while waiting or running:
                 while waiting and len(running) < width:
                     index = waiting.popleft()
-                    running[start_awaiting(caught(index, values[index]))] = index
+                    running[_start_awaiting(caught(index, values[index]))] = index
                 seconds = self._limit(calls[next(iter(running.values()))]) if timed else None
                 done = wait(running, seconds, FIRST_COMPLETED).done
                 for future in done:
@@ -224,7 +237,7 @@ class Guard:
                 stuck, running = running, {}
                 for future in stuck:
                     future.cancel()
-                blocked = replace_blocked_loop()
+                blocked = _replace_blocked_loop()
                 hung = self._hung(calls[next(iter(stuck.values()))], seconds or 0)
                 for index in stuck.values():
                     values[index] = hung
@@ -237,17 +250,12 @@ class Guard:
         return values
 
     @cached_property
-    def _guest(self) -> Any:
-        from rlvr_lab.verifiers.host import Guest
-        from rlvr_lab.verifiers.inputs import Inputs
-
+    def _guest(self) -> Guest:
         if files := Inputs.of(self.reward, imports=False).files:
             raise InputError(f"There it cannot read {min(files)}. Read that file outside the function.")
         return Guest.of(self.reward.batch if isinstance(self.reward, Verifier) else self.reward)
 
     def _in_sandbox(self, sandbox: Sandbox, timeout: float | None, call: Call) -> Any:
-        from rlvr_lab.verifiers.host import call_inside
-
         seconds = timeout * len(call.completions) + 1 if timeout else self._limit(call)
         began = monotonic()
         loggers = {name: lambda *_, **__: None for name in call.named.keys() & {"log_metric", "log_extra"}}
@@ -296,44 +304,34 @@ def in_batch(call: Callable[[Sequence[Item]], list[Any] | Raised], items: Sequen
     return alone
 
 
-# Stopping a call that hangs, in this process, so that a reward keeps its state and need not pickle.
-#
-# The main thread makes the call itself, and a signal interrupts it, even inside a regular expression.
-# No other thread can be interrupted while it waits, so it hands the call to a thread that it can abandon.
-
-
-_SIGNAL = signal.SIGVTALRM  # SIGALRM is left to the reward, and to libraries such as math-verify.
-_TICK_SECONDS = 0.1
-
-
-class Expired(BaseException):
+class _Expired(BaseException):
     """Not an Exception, which the reward would catch."""
 
 
 @contextmanager
-def deadlines() -> Iterator[Timed]:
-    """Gives `timed(call, seconds)`, which returns what `call()` does or raises `Expired`."""
+def _deadlines() -> Iterator[Timed]:
+    """Gives `timed(call, seconds)`, which returns what `call()` does or raises `_Expired`."""
     on_main = threading.current_thread() is threading.main_thread()
-    keeper = _Alarm() if on_main and signal.getsignal(_SIGNAL) == signal.SIG_DFL else _Deputy()
+    timer = _SignalTimer() if on_main and signal.getsignal(_SIGNAL) == signal.SIG_DFL else _ThreadTimer()
     try:
-        yield keeper.timed
+        yield timer.timed
     finally:
-        keeper.close()
+        timer.close()
 
 
-class _Alarm:
+class _SignalTimer:
     """A thread watches the wall clock. A call that holds the GIL starves it, so the kernel watches CPU time too."""
 
     def __init__(self) -> None:
         self.deadline: float | None = None
-        self.rung, self.armed_for = 0, 0.0
+        self.signals, self.armed_for = 0, 0.0
         self.closed = threading.Event()
         self.watcher = threading.Thread(target=self._watch, name="rlvr-lab deadline", daemon=True)
         self.watcher.start()
-        signal.signal(_SIGNAL, self._ring)
+        signal.signal(_SIGNAL, self._on_signal)
 
     def timed(self, call: Callable[[], Any], seconds: float) -> Any:
-        tracer, self.rung = sys.gettrace(), 0
+        tracer, self.signals = sys.gettrace(), 0
         try:
             self.deadline = deadline = monotonic() + seconds
             if not 0 <= deadline - self.armed_for < 1:  # A system call costs more than most rewards do.
@@ -342,10 +340,10 @@ class _Alarm:
             value = call()
         finally:
             self.deadline = None
-            if self.rung:
+            if self.signals:
                 sys.settrace(tracer)
-        if self.rung:  # It caught the interruption, so what it returned means nothing.
-            raise Expired
+        if self.signals:  # It caught the interruption, so what it returned means nothing.
+            raise _Expired
         return value
 
     def _watch(self) -> None:
@@ -353,21 +351,21 @@ class _Alarm:
             if (deadline := self.deadline) and monotonic() > deadline:
                 signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
-    def _ring(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self.deadline or monotonic() < self.deadline:
             return
         inside = []
-        while frame and frame.f_code is not _Alarm.timed.__code__:
+        while frame and frame.f_code is not _SignalTimer.timed.__code__:
             inside.append(frame)
             frame = frame.f_back
-        if not inside or any(each.f_code is _Alarm._ring.__code__ for each in inside):
+        if not inside or any(each.f_code is _SignalTimer._on_signal.__code__ for each in inside):
             return
-        self.rung += 1
-        if self.rung > 3:  # A loop round a bare `except` is left only by raising in the handler too.
+        self.signals += 1
+        if self.signals > 3:  # A loop round a bare `except` is left only by raising in the handler too.
             sys.settrace(lambda *_: None)
             for each in inside:
                 each.f_trace = _raise_at_next_line
-        raise Expired
+        raise _Expired
 
     def close(self) -> None:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
@@ -379,11 +377,13 @@ class _Alarm:
 
 def _raise_at_next_line(frame: FrameType, event: str, argument: Any) -> Any:
     if event == "line":
-        raise Expired
+        raise _Expired
     return _raise_at_next_line
 
 
-class _Deputy:
+class _ThreadTimer:
+    """Makes the calls on another thread, and abandons that thread if one hangs."""
+
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None
         self.calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
@@ -400,7 +400,7 @@ class _Deputy:
             return future.result()
         _interrupt(self.thread)
         self.close()
-        raise Expired
+        raise _Expired
 
     def close(self) -> None:
         self.calls.put(None)
@@ -426,7 +426,7 @@ def _interrupt(thread: threading.Thread) -> None:
     )
 
 
-def start_awaiting(awaitable: Awaitable[Any]) -> Future[Any]:
+def _start_awaiting(awaitable: Awaitable[Any]) -> Future[Any]:
     """Await it on the rewards' event loop."""
 
     async def awaited() -> Any:
@@ -435,7 +435,7 @@ def start_awaiting(awaitable: Awaitable[Any]) -> Future[Any]:
     return asyncio.run_coroutine_threadsafe(awaited(), _loop(os.getpid())[0])
 
 
-def replace_blocked_loop() -> bool:
+def _replace_blocked_loop() -> bool:
     """Whether a coroutine had blocked the event loop, in which case later calls get a new one."""
     loop, thread = _loop(os.getpid())
     answered = threading.Event()

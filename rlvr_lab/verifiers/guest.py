@@ -134,7 +134,7 @@ def _call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any], ow
                 value = asyncio.run(asyncio.wait_for(value, None))
             return {"value": value}
         finally:
-            builtins.__dict__.update(intact)  # The reply may have run in this process.
+            builtins.__dict__.update(intact)  # The completion may have run in this process.
     except BaseException as error:
         if not isinstance(error, NameError | ImportError | OSError | KeyError):  # Spares an import.
             return _raised(error)

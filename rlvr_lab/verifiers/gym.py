@@ -25,10 +25,13 @@ _SCORER = Bootstrap("rlvr_lab.verifiers.gym_scorer:main")
 
 
 class GymVerifier(Verifier):
-    """Pays 1 when the generator's scorer gives full marks to the reply's one `<answer>` block.
+    """Rewards 1 when the generator's scorer gives full marks to the completion's one `<answer>` block.
 
-    sandbox: where the scorer runs. It must have reasoning-gym, as `local` does.
-    partial: pay the scorer's lower marks too. Most give some for any answer that merely contains the key.
+    Args:
+        sandbox: Where the scorer runs: a back end's name, or an open sandbox. It must have reasoning-gym, as
+            `local` does.
+        partial: Pass on the scorer's lower marks too. Most scorers give some for any answer that merely contains
+            the reference answer.
     """
 
     name = "gym"
@@ -54,7 +57,7 @@ class GymVerifier(Verifier):
         answers = {block.strip() for block in _BLOCK.findall(outside_thinking(completion))} - {""}
         if len(answers) != 1:
             why = "several different" if answers else "no"
-            return Score(0.0, "no_answer", detail=f"The reply has {why} <answer> blocks."), 0.0
+            return Score(0.0, "no_answer", detail=f"The completion has {why} <answer> blocks."), 0.0
         [answer] = answers
         if len(answer) > MAX_ANSWER:
             return Score(0.0, "fail", detail=f"The answer is over {MAX_ANSWER:,} characters."), 0.0
@@ -71,7 +74,7 @@ class GymVerifier(Verifier):
         said = result.stderr.strip().rpartition("\n")[2][:200] or result.status
         match result.stdout.split():
             case ["ready", mark]:
-                return self._paid(float(mark), answer), result.seconds
+                return self._from_mark(float(mark), answer), result.seconds
             case ["ready"] if result.status == "timeout":
                 return Score(0.0, "timeout", answer, "The scorer ran out of time on it."), result.seconds
             case ["ready"]:  # Its message may quote the reference answer.
@@ -80,7 +83,7 @@ class GymVerifier(Verifier):
             None, "error", answer, f"The scorer did not start in the sandbox: {said}"
         ), result.seconds
 
-    def _paid(self, mark: float, answer: str) -> Score:
+    def _from_mark(self, mark: float, answer: str) -> Score:
         detail = f"The generator's scorer gave {mark:g}."
         if mark >= 1:
             return Score(1.0, "pass", answer, detail)

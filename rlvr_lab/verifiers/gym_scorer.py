@@ -1,7 +1,7 @@
-"""Runs in the sandbox, and scores one answer. It prints "ready" once only the answer can make it fail.
+"""Runs in the sandbox for `gym.py`, and scores one answer. It prints "ready" once only the answer can make it fail.
 
-Some scorers hand the answer to `eval` or to SymPy's parser. The sandbox keeps the machine safe from that, but the
-key is in this process, so an answer that ran could read it, or print a score. So none is allowed to run.
+Some scorers hand the answer to `eval` or to SymPy's parser. The sandbox keeps the host safe from that, but the
+reference answer is in this process, so an answer that ran could read it, or print a score. So none may run.
 """
 
 import ast

@@ -59,7 +59,7 @@ class Guest:
     folders: list[str]
     """Temporary folders that it names. Each job has empty ones."""
     variables: dict[str, str]
-    """The environment variables that it reads, but for keys and the like."""
+    """The environment variables that it reads, but for API keys and the like."""
     own_code: list[tuple[str, int]]
     sent: dict[tuple[str, str], Any] = field(default_factory=dict)
     """Modules are compiled once, for all its jobs."""

@@ -1,8 +1,4 @@
-"""The version of each built-in verifier. Raise it whenever a score can change, and never for anything else.
-
-tests/verifiers/golden holds scores for each version. `compare` scores stored completions again when two runs'
-versions differ. A user's own function has no version: its code is attested instead.
-"""
+"""What a verifier is, as JSON that is the same in every process and on every machine. Runs store and compare it."""
 
 import hashlib
 import inspect
@@ -26,6 +22,12 @@ from rlvr_lab.verifiers.spec import FileVerifier
 
 
 class Version(NamedTuple):
+    """Of a built-in verifier. Raise it whenever a score can change, and never for anything else.
+
+    tests/verifiers/golden.json holds the scores of each version. `compare` scores stored completions again when two
+    runs' versions differ. A user's own function has no version: its code is attested instead.
+    """
+
     number: int
     libraries: tuple[str, ...] = ()
     """Those whose behaviour is part of the score."""
@@ -49,9 +51,6 @@ VERSIONS = {
     "KeywordReward": Version(1),
 }
 """By the name of the class, as some of them live in packages that this one may not import."""
-
-
-# What a verifier is, as JSON that is the same in every process and on every machine.
 
 
 _GRADING = {name for version in VERSIONS.values() for name in version.libraries}

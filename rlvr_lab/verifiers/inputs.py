@@ -62,7 +62,7 @@ _OF_THE_MACHINE = re.compile(
 
 
 def secrets() -> list[str]:
-    """The values of keys and proxies, which say how a service is reached and not what it answers."""
+    """The values of API keys and proxies, which say how a service is reached and not what it answers."""
     return [value for name, value in os.environ.items() if _SECRET.search(name) and len(value) >= 8]
 
 

@@ -1,4 +1,4 @@
-"""A user's verifier in worker processes, so that a hang or a crash costs one reply and not the run.
+"""A user's verifier in worker processes, so that a hang or a crash costs one completion and not the run.
 
 This guards time and memory. It is not a sandbox: the verifier keeps your rights.
 """
@@ -64,7 +64,7 @@ class Isolated:
         )
 
     def lost(self, outcome: Outcome) -> Score:
-        """The Score of a reply whose job did not finish. It never pays more than failing does."""
+        """The Score of a completion whose job did not finish. It never earns more than failing does."""
         waited = outcome.status == "exhausted" and any(g.calls_a_service for g in guards_of(self._verifier))
         if outcome.status == "broken" or waited:
             detail = f"{self._verifier.name} could not be run: {outcome.detail}."
@@ -78,19 +78,18 @@ class Isolated:
 
 
 class TimeLimited(Wrapper):
-    """What `as_verifier(function, timeout=...)` returns. A reply that uses up the time earns 0, and counts."""
+    """What `as_verifier(function, timeout=...)` returns. A completion that uses up the time earns 0."""
 
     def __init__(self, verifier: Verifier, timeout: float) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout <= 3600:
             raise InputError(f"timeout is {timeout!r}. Give seconds, above 0 and at most 3600.")
         super().__init__(verifier)
         self.timeout = float(timeout)
-        self._apart = Isolated(verifier)
+        self._workers = Isolated(verifier)
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
-        if any(
-            guard.sandbox() for guard in guards_of(self.verifier)
-        ):  # A worker is no place to execute text.
+        # A worker is no place to execute text.
+        if any(guard.sandbox() for guard in guards_of(self.verifier)):
             with with_rules(seconds=self.timeout):
                 return self.verifier.batch(completions, tasks)
         functions = [part.call for part in all_parts(self.verifier) if isinstance(part, FunctionVerifier)]
@@ -99,13 +98,13 @@ class TimeLimited(Wrapper):
 
     def _in_chunks(self, pairs: list[tuple[str, Task]], size: int) -> list[Score]:
         chunks = [pairs[start : start + size] for start in range(0, len(pairs), size)]
-        outcomes = self._apart.map(_batch, [(chunk,) for chunk in chunks], timeout=self.timeout)
+        outcomes = self._workers.map(_batch, [(chunk,) for chunk in chunks], timeout=self.timeout)
         scores: list[Score] = []
         for chunk, outcome in zip(chunks, outcomes, strict=True):
             if outcome.status == "done":
                 scores += outcome.value
-            else:  # One reply can sink a whole chunk, so each is tried alone.
-                scores += self._in_chunks(chunk, 1) if len(chunk) > 1 else [self._apart.lost(outcome)]
+            else:  # One completion can sink a whole chunk, so each is tried alone.
+                scores += self._in_chunks(chunk, 1) if len(chunk) > 1 else [self._workers.lost(outcome)]
         return scores
 
     def settings(self) -> dict[str, Any]:
@@ -122,7 +121,7 @@ def _batch(verifier: Verifier, pairs: list[tuple[str, Task]]) -> list[Score]:
 
 
 def warm_up(path: list[str], environment: dict[str, str], packed: bytes, preload: bytes) -> None:
-    """Before any worker is forked, so the verifier's imports are paid for once."""
+    """Before any worker is forked, so the verifier's imports run only once."""
     sys.path[:] = dict.fromkeys([*path, *sys.path])
     os.environ.update(environment)
     try:

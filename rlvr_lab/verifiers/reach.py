@@ -1,4 +1,7 @@
-"""All that a user's reward is made of, found without calling it: its functions, modules and library objects."""
+"""All that a user's reward is made of, found without calling it: its functions, modules and library objects.
+
+The functions at the end read one of those functions as syntax.
+"""
 
 import ast
 import dis
@@ -26,12 +29,18 @@ _EXECUTES = re.compile(
     r"|(pytest|_pytest\.config)\.main|(importlib|_frozen_importlib_external)[\w.]*\.(spec_from_file_location|SourceFileLoader)"
     r"|sympy[\w.]*\.(sympify|parse_expr)|human_eval[\w.]*\.check_correctness"
 )
-_HANDS_OVER = {"open", "write_text", "write_bytes", "NamedTemporaryFile", "mkstemp", "fdopen"}
-_HANDS_OVER |= {"Popen", "popen", "communicate", "environ", "putenv"}
+# Ways to give a completion to a program whose command line is fixed.
+_PASSES_TEXT = {"open", "write_text", "write_bytes", "NamedTemporaryFile", "mkstemp", "fdopen"}
+_PASSES_TEXT |= {"Popen", "popen", "communicate", "environ", "putenv"}
+_CHANGING = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
+_CHANGING |= {"write_bytes", "write_text"}
 
 
 class Reach:
-    """`into_ours` also follows the rewards inside any of our verifiers that it holds."""
+    """Everything that can be reached from a reward, through its globals, closures, attributes and imports.
+
+    `into_ours` also follows the rewards inside any of our verifiers that it holds.
+    """
 
     def __init__(self, reward: Any, *, into_ours: bool = False, state: frozenset[str] = frozenset()) -> None:
         """`state` names variables that the reward itself changes, which are not followed."""
@@ -58,8 +67,8 @@ class Reach:
         for name, users in sorted(self.used.items()):
             if _EXECUTES.fullmatch(name):
                 short = name.rpartition(".")[2]
-                fixed = all(user and only_constants(user.__code__, short) for user in users)
-                if not fixed or self.names & _HANDS_OVER:
+                fixed = all(user and _only_constants(user.__code__, short) for user in users)
+                if not fixed or self.names & _PASSES_TEXT:
                     return name.removeprefix("builtins.")
         return None
 
@@ -182,13 +191,6 @@ def _members(kind: type) -> dict[str, Any]:
     }
 
 
-# Reading a user's code as syntax, so that its comments, layout and place do not matter.
-
-
-_CHANGING = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
-_CHANGING |= {"write_bytes", "write_text"}
-
-
 def inner_codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -196,7 +198,7 @@ def inner_codes(code: CodeType) -> Iterator[CodeType]:
             yield from inner_codes(constant)
 
 
-def only_constants(code: CodeType, name: str) -> bool:
+def _only_constants(code: CodeType, name: str) -> bool:
     """Whether a function uses `name` only in calls whose arguments are all written out."""
     nodes = list(ast.walk(definition(code) or ast.Pass()))
     uses = [node for node in nodes if name in (getattr(node, "attr", None), getattr(node, "id", None))]

@@ -14,8 +14,19 @@ _COLOURS = {"pass": "#009E73", "partial": "#0072B2", "error": "#CC79A7"}
 class Score:
     """A reward, and the reason for it.
 
-    Wrong is not the same as unscored. Whatever the model can cause earns a number and counts.
-    Only a fault of the task or of the infrastructure is an `error`, and only then is `reward` None.
+    Wrong is not the same as unscored. Whatever the model can cause (a wrong answer, no answer, a hang) earns a
+    number and counts. Only a fault of the task or of the infrastructure is an `error`. It has no reward, because
+    a 0 would teach the model to avoid something that it did not do.
+
+    Args:
+        reward: What training maximises, usually from 0 to 1. None exactly when `status` is `error`.
+        status: `pass`, `partial`, `fail`, `no_answer`, `timeout` or `error`.
+        extracted: The part of the completion that was read as its answer.
+        detail: Why it got this reward, for a person to read.
+        parts: For a combined reward, what each named component gave before weighting.
+        retry: Whether an `error` came from a passing fault, such as an outage, and is worth trying again.
+        exception: The name of the exception's type, if the reward raised one.
+        crashed: Whether a reward function raised, or returned no usable number. The audit reports this.
     """
 
     reward: float | None
@@ -23,11 +34,8 @@ class Score:
     extracted: str | None = None
     detail: str = ""
     parts: dict[str, float] = field(default_factory=dict)
-    """For a combined reward, what each named component gave before weighting."""
     retry: bool = False
-    """True for an `error` from a passing fault, such as an outage, so that it is worth trying again."""
     exception: str | None = None
-    """The type of the exception, if the reward raised one, whether or not the completion was scored."""
     crashed: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -43,7 +51,7 @@ class Score:
         return self.status == "pass"
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys of a graded row. `parts`, `retry` and `exception` appear only when set."""
+        """As a row of a results file. `parts`, `retry` and `exception` appear only when set."""
         row = {
             "reward": self.reward,
             "status": self.status,

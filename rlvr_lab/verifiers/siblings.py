@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-_turn = threading.RLock()
+_lock = threading.RLock()
 _placed: dict[str, ModuleType] = {}  # What any load has put in sys.modules.
 _appended: set[str] = set()  # And in sys.path.
 
@@ -80,9 +80,8 @@ class Siblings:
 
     def exec_module(self, module: Any) -> None:
         name, file = module.__name__, module.__spec__.origin
-        module.__loader__ = module.__spec__.loader = file and SourceFileLoader(
-            name, file
-        )  # One that pickles.
+        # A loader that pickles.
+        module.__loader__ = module.__spec__.loader = file and SourceFileLoader(name, file)
         self.modules[name] = _placed[name] = module
         try:
             if file:
@@ -119,7 +118,7 @@ class Siblings:
 
     @contextmanager
     def _in_place(self) -> Iterator[None]:
-        with _turn:
+        with _lock:
             if self._path_before is not None:
                 yield
                 return

@@ -30,8 +30,11 @@ def as_verifier(
 ) -> Verifier:
     """Make a Verifier of a function, of a kind's name or of `"file.py:function"`.
 
-    `sandbox` is where `code` and `gym` run, or a reward of your own that executes text.
-    With `timeout`, your own function runs in worker processes, and has so many seconds for each completion.
+    Args:
+        spec: A Verifier, a function, `"file.py:function"`, or one of `math`, `code`, `match`, `format`,
+            `constraints` and `gym`.
+        sandbox: Where `code` and `gym` run, or a reward of your own that executes text.
+        timeout: Run your own function in worker processes, with so many seconds for each completion.
     """
     if sandbox is not None and spec not in KIND_NAMES:
         return WithSandbox(as_verifier(spec, timeout=timeout), sandbox)
@@ -87,7 +90,7 @@ def check_sandbox(verifier: Verifier) -> None:
 class WithSandbox(Wrapper):
     """A user's reward, with the sandbox that they named for it."""
 
-    unseen = True
+    transparent = True
 
     def __init__(self, verifier: Verifier, sandbox: str | Sandbox) -> None:
         super().__init__(verifier.verifier if isinstance(verifier, WithSandbox) else verifier)

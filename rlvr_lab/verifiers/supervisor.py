@@ -1,4 +1,4 @@
-"""The far side of `workers.WorkerPool`: one process that forks workers, feeds them and watches them."""
+"""The process behind a `workers.WorkerPool`: it forks workers, hands them jobs and enforces their limits."""
 
 import contextlib
 import importlib

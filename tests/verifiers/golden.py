@@ -179,7 +179,7 @@ def record(golden, kind, now):
     changed = [name for name, score in now.items() if old["scores"].get(name, score) != score]
     if changed and version <= old["version"]:
         raise SystemExit(
-            f"{len(changed)} scores of {kind} have changed. Raise its version in verifiers/versions.py."
+            f"{len(changed)} scores of {kind} have changed. Raise its version in verifiers/identity.py."
         )
     golden[kind] = {"version": version, "scores": now}
 

@@ -1,11 +1,12 @@
 """Does this code pass these tests? In reading order:
 
-syntax, extraction      find the program in a reply
-suite, steps, pairs     turn a task's tests into cases
-trial, jobs/            run the tests in one sandboxed job and the program in another
-literal                 spares the tests' job when they hold no code
+syntax                  reads Python without running it, and screens it
+suite, cases            turn a task's tests into cases
+extraction              finds the program in a completion
+trial                   runs the tests in one sandboxed job and the program in another
+examiner, candidate     are those two jobs, and `rpc` is how they call each other
+literal                 spares the examiner's job when the tests hold no code
 verifier                ties them together, and finds flaky tests
-screen                  flags alarming code, as advice
 """
 
 from rlvr_lab.verifiers.code.syntax import screen_code

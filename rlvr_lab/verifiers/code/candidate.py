@@ -1,4 +1,4 @@
-"""The job that holds the model's code. It hears the tests' calls, and never what they expect.
+"""The job that holds the model's code. It receives the tests' calls, and never what they expect.
 
 The code may take this whole process over. All that it gains is the choice of its own results.
 """

@@ -1,4 +1,8 @@
-"""Cutting tests into cases. A case ends with a statement that asserts something about the model's code."""
+"""Cutting tests into cases. A case ends with a statement that asserts something about the model's code.
+
+Tests also use names that they never define. The code supplies those under test, and must never supply what judges
+them: `undefined_helpers` finds such names.
+"""
 
 import ast
 import importlib
@@ -11,6 +15,16 @@ from rlvr_lab.verifiers.code.syntax import Definition, Import, names
 
 Step = tuple[str, bool]
 """A statement, and whether the model's code can affect it."""
+
+# Importing these to list their names runs nothing.
+_STARRED = re.compile(
+    r"bisect|c?math|collections|copy|datetime|decimal|fractions|functools|heapq|itertools|json|operator"
+    r"|random|re|statistics|string|typing"
+)
+_JUDGING = re.compile(
+    r"(?i)check|verify|validate|compare|expected|reference|solution|answer|correct|equals?|same|close|matches"
+    r"|results?|output|target|tests?|cases|tolerance|helper|valid|ok|[a-z]"
+)
 
 
 def flatten(body: list[ast.stmt]) -> tuple[list[ast.stmt], dict[str, str]]:
@@ -136,20 +150,6 @@ def _refuse_slips(statement: ast.stmt) -> None:
             raise InputError(f"`{ast.unparse(statement)[:80]}` checks nothing. Put assert before it")
         case ast.Assert(ast.Tuple([_, *_])):
             raise InputError(f"`{ast.unparse(statement)[:80]}` is always true. Remove the outer brackets")
-
-
-# Names that tests use and never define. The code supplies those under test, and never what judges them.
-
-
-# Importing these to list their names runs nothing.
-_STARRED = re.compile(
-    r"bisect|c?math|collections|copy|datetime|decimal|fractions|functools|heapq|itertools|json|operator"
-    r"|random|re|statistics|string|typing"
-)
-_JUDGING = re.compile(
-    r"(?i)check|verify|validate|compare|expected|reference|solution|answer|correct|equals?|same|close|matches"
-    r"|results?|output|target|tests?|cases|tolerance|helper|valid|ok|[a-z]"
-)
 
 
 def undefined_helpers(body: list[ast.stmt], taken: set[str], declared: set[str], prompt: str) -> set[str]:

@@ -1,4 +1,4 @@
-"""Finding the program in a reply: among fences, prose, corrections and examples, or as a bare function body."""
+"""Finding the program in a completion: among fences, prose, corrections and examples, or as a bare body."""
 
 import ast
 import re
@@ -20,7 +20,7 @@ from rlvr_lab.verifiers.code.syntax import (
 )
 from rlvr_lab.verifiers.math.extraction import outside_thinking
 
-MAX_REPLY_CHARS = 200_000
+MAX_COMPLETION_CHARS = 200_000
 """Not counting its thinking."""
 _MAX_BLOCKS = 30  # Counted from the end.
 _MAX_PROSE_LINES = 30
@@ -33,7 +33,7 @@ _LOOKS_LIKE_CODE = re.compile(r"^[ \t]*+(?:def|class) \w+ ?[(:]|^[ \t]++return\b
 @dataclass(frozen=True)
 class Program:
     written: str
-    """The part of the reply that was read as its answer."""
+    """The part of the completion that was read as its answer."""
     source: str = ""
     """What is run."""
     fault: str = ""
@@ -45,24 +45,26 @@ class Program:
 
 
 def extract_program(completion: str, suite: Suite) -> Program | None:
-    """None if the reply holds no code."""
-    reply = without_thinking(completion).removeprefix("\ufeff")
-    if len(reply) > MAX_REPLY_CHARS:
-        return Program("", fault=f"The reply has over {MAX_REPLY_CHARS:,} characters, so it was not read.")
-    blocks, outside = fenced_blocks(reply)
+    """None if the completion holds no code."""
+    text = without_thinking(completion).removeprefix("\ufeff")
+    if len(text) > MAX_COMPLETION_CHARS:
+        return Program(
+            "", fault=f"The completion has over {MAX_COMPLETION_CHARS:,} characters, so it was not read."
+        )
+    blocks, outside = fenced_blocks(text)
     try:
         # Code stands outside any fence if there is none, or if the prompt opened it.
         found = _read(blocks[-_MAX_BLOCKS:], suite) or _read([Block(_without_prose(outside))], suite)
         return found or _last_resort(blocks, outside)
     except (RecursionError, ValueError):
-        return Program(reply, fault="The code is nested too deeply to be read.")
+        return Program(text, fault="The code is nested too deeply to be read.")
 
 
 def without_thinking(completion: str) -> str:
     """A `</think>` in a block that parses can only be in a string or a comment, so it is code."""
 
     def hide(block: re.Match[str]) -> str:
-        is_code = "<" in block[1] and "think" in block[1].lower() and len(block[1]) <= MAX_REPLY_CHARS
+        is_code = "<" in block[1] and "think" in block[1].lower() and len(block[1]) <= MAX_COMPLETION_CHARS
         return block[0].replace("<", "<\0") if is_code and try_parse(block[1]) else block[0]
 
     return outside_thinking(_CLOSED_BLOCK.sub(hide, completion, count=_MAX_BLOCKS)).replace("<\0", "<")

@@ -1,6 +1,8 @@
-"""Values as JSON. The reader builds only the types listed here, so a writer's `__eq__` never comes along.
+"""Calls from one job into the other, a message of JSON each. Both jobs run this, with only the standard library.
 
-None, booleans, floats, strings and small integers are themselves. All else is `[tag, ...]`.
+Data crosses as a copy (`Codec`). None, booleans, floats, strings and small integers are themselves, and all else is
+`[tag, ...]`. The reader builds only the types listed here, so a writer's `__eq__` never comes along.
+What is not data stays in its own job, and the other gets a `Handle` on it.
 """
 
 from __future__ import annotations
@@ -41,6 +43,16 @@ _KEYS: type[Any] = type({}.keys())  # Each may equal a set.
 _ITEMS: type[Any] = type({}.items())
 _ERROR_MODULES = ("builtins", "json.decoder", "decimal", "statistics", "re", "queue")
 
+BETWEEN_HANDLES = ("lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "and", "or")
+ON_A_HANDLE = ("iter", "next", "len", "bool", "str", "repr", "int", "float", "hash")
+# `result.startswith("expected")` would hand the code what it should have returned, and let it say yes.
+_COMPARISONS = ("startswith", "endswith", "issubset", "issuperset", "isdisjoint", "equals")
+_ROOM = 20_000
+
+
+class Lost(BaseException):
+    """The other job ended, or sent nonsense. Not an Exception, so that a test does not take it for an answer."""
+
 
 def _zone(moment: Any) -> Any:
     return None if moment.utcoffset() is None else sys.modules["datetime"].timezone(moment.utcoffset())
@@ -52,9 +64,9 @@ def _named(full_name: str) -> Any:
 
 
 class Codec:
-    """Writes and reads one call and its reply. Both number the mutable values that they meet, in the same order.
+    """Writes and reads one call and its response. Both number the mutable values that they meet, in the same order.
 
-    So when the reply holds an argument again, the caller's own object is brought up to date.
+    So when the response holds an argument again, the caller's own object is brought up to date.
     """
 
     def __init__(self, peer: Handles) -> None:
@@ -191,20 +203,6 @@ class Codec:
                 raise ValueError("not an exception")
             kind = known
         return kind
-
-
-# Calls from one job into the other, a line of JSON each. What is not data stays at home, behind a handle.
-
-
-BETWEEN_HANDLES = ("lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "and", "or")
-ON_A_HANDLE = ("iter", "next", "len", "bool", "str", "repr", "int", "float", "hash")
-# `result.startswith("expected")` would hand the code what it should have returned, and let it say yes.
-_COMPARISONS = ("startswith", "endswith", "issubset", "issuperset", "isdisjoint", "equals")
-_ROOM = 20_000
-
-
-class Lost(BaseException):
-    """The other job ended, or sent nonsense. Not an Exception, so that a test does not take it for an answer."""
 
 
 class Handles:

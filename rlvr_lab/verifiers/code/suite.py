@@ -1,4 +1,7 @@
-"""From a task's `tests`, in any of their forms, to cases that can be run one by one."""
+"""From a task's `tests`, in any of their forms, to cases that can be run one by one.
+
+Tests are Python, or pairs of input and output. A function's pairs are rewritten as asserts.
+"""
 
 import ast
 import builtins
@@ -34,12 +37,25 @@ _OFTEN_FORGOTTEN = {
     "isclose": "from math import isclose",
     "deepcopy": "from copy import deepcopy",
 }
-_STANDARD_TYPES = {  # A task may also ask for a class of such a name, so these are lent only as helpers.
+_STANDARD_TYPES = {  # A task may also ask for a class of such a name, so only helpers get these.
     **dict.fromkeys(("Counter", "OrderedDict", "defaultdict", "deque"), "collections"),
     "Decimal": "decimal",
     "Fraction": "fractions",
 }
 _ALWAYS_THERE = {*dir(builtins), "__file__"}
+_INPUTS = ("input", "inputs", "stdin", "args")
+_OUTPUTS = ("output", "outputs", "stdout", "expected", "expected_output")
+
+# JSON has no tuples and no keys but text, so a result is compared as JSON would hold it.
+_AS_JSON = """\
+from math import inf, nan
+def as_json(value):
+    if isinstance(value, dict):
+        return {str(key) if type(key) is int else key: as_json(item) for key, item in value.items()}
+    return [as_json(item) for item in value] if isinstance(value, (list, tuple)) else value
+"""
+
+Pair = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -59,7 +75,7 @@ class Suite:
     preamble: str = ""
     """The prompt's imports and helpers, which the code may count on."""
     header: str = ""
-    """The prompt's `def` line, for a reply that is only a body."""
+    """The prompt's `def` line, for a completion that is only a body."""
     opening: list[ast.stmt] = field(default_factory=list)
     """What the prompt has already written of that body."""
 
@@ -76,7 +92,7 @@ def read_suite(task: Task) -> Suite:
     if isinstance(tests, str):
         tests = [tests]
     elif not (isinstance(tests, list | tuple) and all(isinstance(test, str) for test in tests)):
-        pairs, named = read_pairs(tests)
+        pairs, named = _read_pairs(tests)
         apps = isinstance(tests, dict) and "inputs" in tests
         entry = str(named or entry)
         if not entry and all(type(value) in (str, int, float) for pair in pairs for value in pair):
@@ -85,7 +101,7 @@ def read_suite(task: Task) -> Suite:
             return Suite(pairs=as_text)
         header = header_in(prompt, re.escape(entry) or r"\w+")
         entry = entry or (header.name if header else UNNAMED)
-        tests = as_asserts(pairs, entry, header, apps=apps)
+        tests = _as_asserts(pairs, entry, header, apps=apps)
     if entry and not entry.isidentifier():
         raise InputError(f"the entry point {entry!r} is not the name of a function")
     setup = [from_cell(column(task, name)) or [] for name in ("test_imports", "test_setup_code")]
@@ -116,23 +132,23 @@ def _from_statements(body: list[ast.stmt], entry: str, prompt: str, reference: s
         entry = header.name
 
     # What the tests lean on comes from the task. If the code could supply it, it could bend the tests.
-    lent = [s for s in given if isinstance(s, Import) or (entry and _is_helper(s, entry))]
+    supplied = [s for s in given if isinstance(s, Import) or (entry and _is_helper(s, entry))]
     if len(free) + bool(entry) > 1 and (tree := try_parse(reference)):
-        lent += [s for s in tree.body if isinstance(s, Import) and provides(s) & free]
-    lent = lent if free and any(provides(s) & free for s in lent) else []
-    free -= {name for statement in lent for name in provides(statement)}
+        supplied += [s for s in tree.body if isinstance(s, Import) and provides(s) & free]
+    supplied = supplied if free and any(provides(s) & free for s in supplied) else []
+    free -= {name for statement in supplied for name in provides(statement)}
     if entry or aliases or free - _OFTEN_FORGOTTEN.keys() - sys.stdlib_module_names:
         for name in sorted(free & _OFTEN_FORGOTTEN.keys()):
-            lent += parse_python(_OFTEN_FORGOTTEN[name]).body
+            supplied += parse_python(_OFTEN_FORGOTTEN[name]).body
             free.remove(name)
     if modules := free & sys.stdlib_module_names:
         owners = (n.value for s in body for n in ast.walk(s) if isinstance(n, ast.Attribute))
         modules &= {owner.id for owner in owners if isinstance(owner, ast.Name)}
-        lent += [ast.Import([ast.alias(name)]) for name in sorted(modules)]
+        supplied += [ast.Import([ast.alias(name)]) for name in sorted(modules)]
     taken = {name: name for name in sorted((free - modules) | ({entry} & (used - bound)))} | aliases
-    helpers = partial(undefined_helpers, [*lent, *body], declared={entry, *aliases}, prompt=prompt)
+    helpers = partial(undefined_helpers, [*supplied, *body], declared={entry, *aliases}, prompt=prompt)
     for name in sorted(helpers(set(taken)) & _STANDARD_TYPES.keys()):
-        lent += parse_python(f"from {_STANDARD_TYPES[name]} import {name}").body
+        supplied += parse_python(f"from {_STANDARD_TYPES[name]} import {name}").body
         del taken[name]
     if undefined := sorted(helpers(set(taken))):
         raise InputError(
@@ -147,11 +163,11 @@ def _from_statements(body: list[ast.stmt], entry: str, prompt: str, reference: s
     unfinished = [f for f in begun if not any(isinstance(node, ast.Return) for node in ast.walk(f))]
     return Suite(
         opening=[s for function in unfinished[-1:] for s in function.body if not _is_filler(s)],
-        cases=as_cases([*lent, *body], set(taken)),
-        literal=[] if lent else literal_tests(body, set(taken)),
+        cases=as_cases([*supplied, *body], set(taken)),
+        literal=[] if supplied else literal_tests(body, set(taken)),
         names=taken,
         entry=entry,
-        classes=[s.name for s in (*lent, *body) if isinstance(s, ast.ClassDef)],
+        classes=[s.name for s in (*supplied, *body) if isinstance(s, ast.ClassDef)],
         preamble="\n".join(_optional(s) for s in given if not provides(s) & wanted),
         header=f"def {header.name}({ast.unparse(_untyped(header.args))}):" if header else "",
     )
@@ -182,7 +198,7 @@ def _is_filler(statement: ast.stmt) -> bool:
 
 
 def _optional(statement: ast.stmt) -> str:
-    """A prompt's example may call the function before the reply has defined it."""
+    """A prompt's example may call the function before the completion has defined it."""
     source = ast.unparse(statement)
     return f"try: {source}\nexcept Exception: pass" if isinstance(statement, ast.Assign) else source
 
@@ -195,25 +211,7 @@ def _untyped(arguments: ast.arguments) -> ast.arguments:
     return arguments
 
 
-# Tests that are inputs and outputs: of a program on standard input, or of a function.
-
-
-_INPUTS = ("input", "inputs", "stdin", "args")
-_OUTPUTS = ("output", "outputs", "stdout", "expected", "expected_output")
-
-# JSON has no tuples and no keys but text, so a result is compared as JSON would hold it.
-_AS_JSON = """\
-from math import inf, nan
-def as_json(value):
-    if isinstance(value, dict):
-        return {str(key) if type(key) is int else key: as_json(item) for key, item in value.items()}
-    return [as_json(item) for item in value] if isinstance(value, (list, tuple)) else value
-"""
-
-Pair = tuple[Any, Any]
-
-
-def read_pairs(tests: Any) -> tuple[list[Pair], str | None]:
+def _read_pairs(tests: Any) -> tuple[list[Pair], str | None]:
     """The pairs, and the function that they name."""
     if isinstance(tests, dict) and {"inputs", "outputs"} <= tests.keys():
         inputs, outputs, name = tests["inputs"], tests["outputs"], tests.get("fn_name") or None
@@ -249,7 +247,7 @@ def _from_json_lines(pairs: list[Pair]) -> list[Pair]:
         return pairs
 
 
-def as_asserts(pairs: list[Pair], name: str, header: ast.FunctionDef | None, *, apps: bool) -> list[str]:
+def _as_asserts(pairs: list[Pair], name: str, header: ast.FunctionDef | None, *, apps: bool) -> list[str]:
     """An input that is a list holds the arguments, unless the prompt's signature shows that it is the only one."""
     parameters = [arg.arg for arg in header.args.args if arg.arg != "self"] if header else []
     lists = [given for given, _ in pairs if isinstance(given, list | tuple)]

@@ -1,4 +1,4 @@
-"""Reading Python without running it: its blocks in a reply, and the names that it binds and uses."""
+"""Reading Python without running it: its blocks in a completion, the names in it, and what looks alarming."""
 
 import ast
 import re
@@ -18,6 +18,22 @@ _NAMED = Definition | ast.ExceptHandler
 _FENCE = re.compile(r"([ \t]*+)(.*?)(`{3,}+|~{3,}+)[ \t]*+([\w+#.-]*+)(.*)")
 _TAGS = re.compile(r"^[ \t]*+</?(?:answer|code|solution)>|</(?:answer|code|solution)>[ \t]*+$", re.MULTILINE)
 _PYTHON = ("python", "python3", "py", "py3")
+
+# Each is matched against a line, and against the full name behind each import and alias on that line.
+_ALARMING = {
+    "process": r"\b(?:subprocess|multiprocessing|ctypes)\b|\bpty\.|\bcreate_subprocess_"
+    r"|\bos\.(?:system|popen|fork|kill|exec|spawn|posix_spawn|startfile)",
+    "network": r"\b(?:urllib\.request|urllib3|httpx|aiohttp|ftplib|smtplib|telnetlib|paramiko)\b"
+    r"|\bhttp\.(?:client|server)\b"
+    r"|\bimport (?:socket|requests)\b|\b(?:socket\.\w|requests\.(?:get|post|put|delete|request|Session)\b)"
+    r"|\bopen_connection\b",
+    "deletion": r"\bos\.(?:remove|truncate)|\b(?:rmtree|unlink|rmdir)\b|\brm +-[a-zA-Z]*[rf]",
+    "url": r"\b(?:https?|ftp|wss?|s3)://\w",
+    "secret": r"\bos\.(?:environ|getenv)|\.ssh/|\.aws/|\.netrc\b|/etc/(?:passwd|shadow)|BEGIN [A-Z ]{0,20}PRIVATE KEY"
+    r"|\b(?:sk-|hf_|gh[pos]_)[\w-]{20}|\bAKIA[A-Z0-9]{16}"
+    r"""|(?i:api_?key|secret|password|access_token)["']? ?[=:] ?["'][^"'\s]{8}""",
+}
+_ALARMING_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _ALARMING.items()}
 
 
 @dataclass(frozen=True)
@@ -119,26 +135,6 @@ def header_in(text: str, name: str = r"\w+") -> ast.FunctionDef | None:
     return None
 
 
-# A quick look at code before it runs. It is advice, not isolation: `getattr(os, "sys" + "tem")` walks past it.
-
-
-# Each is matched against a line, and against the full name behind each import and alias on that line.
-_ALARMING = {
-    "process": r"\b(?:subprocess|multiprocessing|ctypes)\b|\bpty\.|\bcreate_subprocess_"
-    r"|\bos\.(?:system|popen|fork|kill|exec|spawn|posix_spawn|startfile)",
-    "network": r"\b(?:urllib\.request|urllib3|httpx|aiohttp|ftplib|smtplib|telnetlib|paramiko)\b"
-    r"|\bhttp\.(?:client|server)\b"
-    r"|\bimport (?:socket|requests)\b|\b(?:socket\.\w|requests\.(?:get|post|put|delete|request|Session)\b)"
-    r"|\bopen_connection\b",
-    "deletion": r"\bos\.(?:remove|truncate)|\b(?:rmtree|unlink|rmdir)\b|\brm +-[a-zA-Z]*[rf]",
-    "url": r"\b(?:https?|ftp|wss?|s3)://\w",
-    "secret": r"\bos\.(?:environ|getenv)|\.ssh/|\.aws/|\.netrc\b|/etc/(?:passwd|shadow)|BEGIN [A-Z ]{0,20}PRIVATE KEY"
-    r"|\b(?:sk-|hf_|gh[pos]_)[\w-]{20}|\bAKIA[A-Z0-9]{16}"
-    r"""|(?i:api_?key|secret|password|access_token)["']? ?[=:] ?["'][^"'\s]{8}""",
-}
-_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _ALARMING.items()}
-
-
 @dataclass(frozen=True)
 class Flag:
     kind: str
@@ -160,14 +156,20 @@ class Screening:
 
 
 def screen_code(code: str) -> Screening:
-    """Flag process, network, deletion, URL and secret-like code. It isolates nothing, and no reward uses it."""
+    """Flag process, network, deletion, URL and secret-like code. No reward uses this.
+
+    It is advice, not isolation: `getattr(os, "sys" + "tem")` is not flagged.
+
+    Args:
+        code: Python source, which need not parse.
+    """
     lines = re.split(r"\r\n?|\n", code)
     meant = _full_names(code)
     return Screening(
         tuple(
             Flag(kind, number, line.strip()[:120])
             for number, line in enumerate(lines, 1)
-            for kind, pattern in _PATTERNS.items()
+            for kind, pattern in _ALARMING_PATTERNS.items()
             if pattern.search(" ".join([line, *meant.get(number, [])]))
         )
     )

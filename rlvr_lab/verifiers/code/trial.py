@@ -18,9 +18,7 @@ from rlvr_lab.verifiers.code.rpc import HOST, READY
 from rlvr_lab.verifiers.code.suite import UNNAMED, Suite
 
 SPARE_CALLS = 1000
-"""Beyond one for each test. Each is a request, so an endless generator must not get more."""
-
-
+"""For a `Replay`, beyond one for each test. Each is a request, so an endless generator must not get more."""
 MAX_TIMEOUTS = 3
 """After so many, the remaining tests count as failed. Otherwise one endless loop would cost a timeout a test."""
 _ENDINGS = {
@@ -38,6 +36,8 @@ _NOT_JSON = b"?"
 
 @dataclass
 class Trial:
+    """How one program did on one suite."""
+
     total: int
     faults: list[str] = field(default_factory=list)
     """For each test that was run, why it failed, or "" if it passed."""
@@ -94,7 +94,7 @@ def _run_pairs(
             error = result.stderr.strip().rpartition("\n")[2][:160]
             exited = f"exited with status {result.exit_code}" + f" ({error})" * bool(error)
             fault = exited if quote else "exited with an error"
-        elif same_output(result.stdout, expected):
+        elif _same_output(result.stdout, expected):
             fault = ""
         else:
             fault = f"printed {result.stdout[:80]!r}" if quote else "printed the wrong output"
@@ -102,6 +102,15 @@ def _run_pairs(
         if trial.is_over(keep_going):
             break
     return trial
+
+
+def _same_output(printed: str, expected: str) -> bool:
+    """White space at the end of a line, and empty lines at either end, do not count."""
+
+    def lines(text: str) -> str:
+        return "\n".join(line.rstrip() for line in text.splitlines()).strip("\n")
+
+    return lines(printed) == lines(expected)
 
 
 def _run_cases(
@@ -253,15 +262,3 @@ class Replay(Closing, Job):
 
     def close(self) -> None:
         pass
-
-
-# Running one program against one suite. The host carries lines between two jobs, and runs neither's code.
-
-
-def same_output(printed: str, expected: str) -> bool:
-    """White space at the end of a line, and empty lines at either end, do not count."""
-
-    def lines(text: str) -> str:
-        return "\n".join(line.rstrip() for line in text.splitlines()).strip("\n")
-
-    return lines(printed) == lines(expected)

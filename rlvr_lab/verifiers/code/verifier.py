@@ -36,13 +36,14 @@ class FlakyTest:
 
 
 class CodeVerifier(Verifier):
-    """Pays 1 when the reply's code passes all of `task.tests`, and 0 otherwise.
+    """Rewards 1 when the completion's code passes all of `task.tests`, and 0 otherwise.
 
-    sandbox: a back end's name, or an open sandbox. If there is none to be had, this raises `NoSandbox`.
-    partial: pay the fraction of the tests that pass.
-    timeout: the code's seconds of CPU. It gets twice that on the clock, so that a busy machine costs no reward.
-    memory_mb: the code's memory.
-    show_tests: quote the failed test and the code's result in `detail`. That is for you, and not for a policy.
+    Args:
+        sandbox: A back end's name, or an open sandbox. If there is none to be had, this raises `NoSandbox`.
+        partial: Reward the fraction of the tests that pass.
+        timeout: The code's seconds of CPU. It gets twice that on the clock, so that a busy machine costs no reward.
+        memory_mb: The code's memory.
+        show_tests: Quote the failed test and the code's result in `detail`. That is for you, and not for a policy.
     """
 
     name = "code"
@@ -84,7 +85,13 @@ class CodeVerifier(Verifier):
     def find_flaky(
         self, tasks: Sequence[Task], completions: Sequence[str] | None = None, *, runs: int = 10
     ) -> list[FlakyTest]:
-        """The tests whose verdict changes over `runs` runs of each task's reference solution, or of `completions`."""
+        """The tests whose verdict changes from one run of the same code to another.
+
+        Args:
+            tasks: Those whose tests are checked.
+            completions: The code for each task. By default, its reference solution.
+            runs: How many times each is run.
+        """
         if not isinstance(runs, int) or runs < 2:
             raise InputError(f"runs is {runs!r}. It takes at least 2 to see a verdict change.")
         if completions is None:
@@ -209,7 +216,7 @@ def _program_or_zero(completion: str, suite: Suite) -> Program | Score:
     program = extract_program(completion, suite)
     if program is None:
         where = " outside its thinking" if "think>" in completion else ""
-        return Score(0.0, "no_answer", detail=f"The reply holds no code{where}.")
+        return Score(0.0, "no_answer", detail=f"The completion holds no code{where}.")
     if program.fault:
         return Score(0.0, "fail" if program.written else "no_answer", program.written or None, program.fault)
     return program

@@ -8,11 +8,11 @@ from rlvr_lab.verifiers.identity import describe_verifier
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 TASK = Task(answer="4")
-REPLIES = [r"\boxed{4}", "Answer: 4", r"\boxed{5}", "Answer: 5", ""]
+COMPLETIONS = [r"\boxed{4}", "Answer: 4", r"\boxed{5}", "Answer: 5", ""]
 
 
-def verdicts(verifier, replies=REPLIES):
-    return [(s.reward, s.status) for s in verifier.batch(replies, [TASK] * len(replies))]
+def verdicts(verifier, completions=COMPLETIONS):
+    return [(s.reward, s.status) for s in verifier.batch(completions, [TASK] * len(completions))]
 
 
 def tidy(completion):
@@ -35,8 +35,11 @@ def test_gate_and_all_of():
 
 
 def test_a_gate_passes_partial_credit_on_and_is_no_shelter_from_a_penalty():
-    assert verdicts(gate("format", lambda completion: 0.5), REPLIES[:2]) == [(0.5, "partial"), (0, "fail")]
-    assert verdicts(all_of("format", lambda completion: 0.5), REPLIES[:1]) == [(0, "fail")]
+    assert verdicts(gate("format", lambda completion: 0.5), COMPLETIONS[:2]) == [
+        (0.5, "partial"),
+        (0, "fail"),
+    ]
+    assert verdicts(all_of("format", lambda completion: 0.5), COMPLETIONS[:1]) == [(0, "fail")]
     assert [reward for reward, _ in verdicts(gate("format", points))] == [10, 0, -1, -1, -1]
 
 
@@ -91,7 +94,7 @@ def test_weights_that_let_a_wrong_answer_win_are_warned_of(parts, says):
 
 @pytest.mark.parametrize("form", ["format", tidy])
 @pytest.mark.parametrize("weight", [0, 0.1, 0.49, 0.5, 0.51, 0.9])
-def test_the_warning_comes_exactly_when_a_wrong_reply_does_as_well(form, weight):
+def test_the_warning_comes_exactly_when_a_wrong_completion_does_as_well(form, weight):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         rewards = verdicts(weighted({"correct": ("math", 1 - weight), "format": (form, weight)}))

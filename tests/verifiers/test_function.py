@@ -103,7 +103,7 @@ def test_raising_is_the_models_loss_unless_the_task_is_at_fault():
     assert verdicts(lambda completion: sys.exit(1), "x", task=Task()) == [(0, "fail")]
 
 
-def test_a_paid_rollout_shows_that_an_unusual_format_is_not_a_fault():
+def test_a_rewarded_rollout_shows_that_an_unusual_format_is_not_a_fault():
     def check(completion, answer):
         return completion.split("RESULT=")[1] == answer
 

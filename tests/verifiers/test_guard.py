@@ -34,6 +34,7 @@ from rlvr_lab import (
     verl_reward,
 )
 from rlvr_lab.cli import main
+from rlvr_lab.installation import VERSION
 from rlvr_lab.verifiers import guard, usage
 from rlvr_lab.verifiers.identity import describe_verifier, identify
 
@@ -306,6 +307,18 @@ def test_what_an_executed_completion_raises_is_its_own_loss(sandbox, monkeypatch
 
     texts = ["1", "four", "__import__('socket').nothing", "exec('raise ConnectionError')", "bug"]
     assert outcomes(reward, *texts, sandbox=sandbox) == [(2, "pass"), *[(0, "fail")] * 3, (None, "error")]
+
+
+def test_a_sandboxed_reward_can_use_the_library_and_its_sandboxes():
+    def reward(completion):
+        import rlvr_lab
+
+        task = rlvr_lab.Task(tests=f"assert f() == {eval('2 + 2')}")
+        score = rlvr_lab.CodeVerifier(timeout=60)(completion, task)
+        return Score(score.reward, score.status, detail=rlvr_lab.__version__)
+
+    right, wrong = as_verifier(reward).batch(["def f(): return 4", "def f(): return 5"], [TASK] * 2)
+    assert (right.status, wrong.status, right.detail) == ("pass", "fail", VERSION)
 
 
 def test_a_hang_in_the_sandbox_and_a_file_that_is_not_there(tmp_path):

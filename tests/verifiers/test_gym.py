@@ -61,23 +61,23 @@ def test_training_holds_out_the_test_split_and_asks_for_the_tags(verifier):
     assert plan.config.template == TAGS_TEMPLATE
 
 
-def test_only_one_whole_right_answer_is_paid(verifier):
+def test_only_one_whole_right_answer_is_rewarded(verifier):
     [task] = load_tasks(SUMS, limit=1)
-    key = task.answer
-    replies = [
-        tagged(key),
-        tagged(key) * 2,
-        tagged(f"{key}1"),
-        tagged(key) + tagged("x"),
-        key,
+    answer = task.answer
+    completions = [
+        tagged(answer),
+        tagged(answer) * 2,
+        tagged(f"{answer}1"),
+        tagged(answer) + tagged("x"),
+        answer,
         tagged("9" * 30_000),
     ]
-    statuses = [score.status for score in verifier.batch(replies, [task] * len(replies))]
+    statuses = [score.status for score in verifier.batch(completions, [task] * len(completions))]
     assert statuses == ["pass", "pass", "fail", "no_answer", "no_answer", "fail"]
-    assert verifier(tagged(key), Task("t", "?", key)).status == "error"
+    assert verifier(tagged(answer), Task("t", "?", answer)).status == "error"
 
 
-def test_partial_credit_for_containing_the_key_is_off_unless_asked_for(verifier):
+def test_partial_credit_for_containing_the_reference_answer_is_off_unless_asked_for(verifier):
     [task] = load_tasks("gym:spell_backward", limit=1)
     answer = task.answer[:-1] + "?"
     assert verifier(tagged(answer), task).reward == 0
@@ -100,7 +100,7 @@ def test_an_answer_is_never_run_here_and_cannot_forge_its_score(name, verifier, 
 
 
 @pytest.mark.parametrize("name", ["rearc", "bitwise_arithmetic", "word_ladder", "polynomial_multiplication"])
-def test_the_key_passes_where_the_scorer_is_particular(name, verifier):
+def test_the_reference_answer_passes_where_the_scorer_is_particular(name, verifier):
     [task] = load_tasks(f"gym:{name}", limit=1)
     assert verifier(tagged(task.answer), task).passed
 

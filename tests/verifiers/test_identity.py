@@ -6,7 +6,8 @@ from importlib import metadata
 
 import pytest
 
-from rlvr_lab import MatchVerifier, MathVerifier, Task, as_verifier, weighted
+from rlvr_lab import MatchVerifier, MathVerifier, Score, Task, as_verifier, weighted
+from rlvr_lab.verifiers.fingerprint import Fingerprint
 from rlvr_lab.verifiers.identity import VERSIONS, Version, describe_verifier, grading_libraries, identify
 
 REWARDS = """
@@ -53,11 +54,11 @@ def make(bonus):
     return reward
 
 class Own(Verifier):
-    def __init__(self, pay):
-        self.pay, self.count = pay, 0
+    def __init__(self, reward):
+        self.reward, self.count = reward, 0
     def batch(self, completions, tasks):
         self.count += 1
-        return [Score(self.pay, "partial") for _ in completions]
+        return [Score(self.reward, "partial") for _ in completions]
 
 def part(completion, letters):
     return completion in letters
@@ -168,3 +169,10 @@ def test_the_short_form_is_what_released_runs_hold():
             "right": {"name": "math", "last_number": False, "timeout": 2.0, "tolerance": 0.0, "weight": 2.0}
         },
     }
+
+
+def test_a_held_score_keeps_its_stored_digest():
+    assert Fingerprint(Score(1.0, "pass")).value == [
+        "Score",
+        ["1.0", "'pass'", "None", "''", [], "False", "None"],
+    ]

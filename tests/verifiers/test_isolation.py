@@ -30,7 +30,7 @@ def test_a_hang_or_a_crash_earns_the_least_and_counts():
             time.sleep(600 * (text == "sleep"))
             if text == "die":
                 os._exit(0)
-        return [1 if tidy(text) == key else -1 for text, key in zip(completions, answer, strict=True)]
+        return [1 if tidy(text) == right else -1 for text, right in zip(completions, answer, strict=True)]
 
     scores = as_verifier(reward, timeout=1).batch([" 4", "a" * 60 + "!", "sleep", "die", "5"], [TASK] * 5)
     assert [(score.reward, score.status) for score in scores] == [

@@ -16,11 +16,11 @@ AT_ONCE = {"retry_after_ms": "1"}
 
 
 def fenced(body):
-    """The reply, as a judge that respects the fence would find it."""
+    """The completion, as a judge that respects the fence would find it."""
     request = body["messages"][-1]["content"]
     fence = next(line for line in request.splitlines() if line.startswith("====="))
-    _, reply, _ = request.split(fence)
-    return reply.strip()
+    _, completion, _ = request.split(fence)
+    return completion.strip()
 
 
 def moody(body):
@@ -37,15 +37,15 @@ def judge_at(server, **options):
     return JudgeVerifier(RUBRIC, model=server.model, endpoint=server.url, **options)
 
 
-def statuses(judge, *replies, task=TASK):
-    return [score.status for score in judge.batch(replies, [task] * len(replies))]
+def statuses(judge, *completions, task=TASK):
+    return [score.status for score in judge.batch(completions, [task] * len(completions))]
 
 
 def test_verdicts_and_tokens():
     with StandIn(moody) as server:
         judge = judge_at(server)
-        replies = ["Paris", "Lyon", "<think>Lyon?</think>Paris", "<think>Paris", " "]
-        assert statuses(judge, *replies) == ["pass", "fail", "pass", "no_answer", "no_answer"]
+        completions = ["Paris", "Lyon", "<think>Lyon?</think>Paris", "<think>Paris", " "]
+        assert statuses(judge, *completions) == ["pass", "fail", "pass", "no_answer", "no_answer"]
         assert judge.usage == Usage(calls=2, input_tokens=14, output_tokens=4)
         assert all(
             part in str(server.requests[0]) for part in (RUBRIC, TASK.prompt, "Reference answer: Paris")
@@ -57,7 +57,7 @@ def test_verdicts_and_tokens():
     assert judge.verifiable is False
 
 
-def test_what_a_reply_causes_earns_0_and_an_outage_is_an_error():
+def test_what_a_completion_causes_earns_0_and_an_outage_is_an_error():
     with StandIn(moody) as server:
         judge = judge_at(server)
         assert statuses(judge, "derail", "overflow", "crash", "busy", "x" * 300_000, "Paris") == [
@@ -91,7 +91,7 @@ def test_the_judge_takes_its_key_only_from_the_variable_that_is_named(monkeypatc
         assert b"sk-canary" not in pickle.dumps(judge_at(server, api_key="sk-canary"))
 
 
-def test_a_reply_that_the_server_quotes_cannot_pass_for_an_outage():
+def test_a_completion_that_the_server_quotes_cannot_pass_for_an_outage():
     def quoting(body):
         return refusal(400, f"Cannot read: {fenced(body)}") if "429" in fenced(body) else moody(body)
 
@@ -99,7 +99,7 @@ def test_a_reply_that_the_server_quotes_cannot_pass_for_an_outage():
         assert statuses(judge_at(server), "The server answered 429", "busy") == ["fail", "error"]
 
 
-def test_a_fault_that_passes_is_not_held_against_the_reply():
+def test_a_fault_that_passes_is_not_held_against_the_completion():
     faults = iter([refusal(400, "A hiccup")])
     with StandIn(lambda body: next(faults, None) or moody(body)) as server:
         assert statuses(judge_at(server), "Paris") == ["pass"]
@@ -114,7 +114,7 @@ def test_the_key_is_sent_and_never_shown():
     assert "sk-" not in json.dumps([judge.settings(), score.detail, repr(judge), repr(vars(judge))])
 
 
-def test_a_reply_cannot_leave_its_fence_or_speak_for_the_judge():
+def test_a_completion_cannot_leave_its_fence_or_speak_for_the_judge():
     with StandIn(moody) as server:
         judge = judge_at(server)
         fence = judge.messages("Paris", TASK)[-1]["content"].splitlines()[3]
@@ -165,11 +165,13 @@ def test_reading_a_verdict(verdict, texts):
 
 def test_a_local_judge(tiny_model, monkeypatch):
     judge = JudgeVerifier(RUBRIC, model=tiny_model, max_tokens=3)
-    assert "cannot grade a harmless reply" in judge("Paris", TASK).detail  # A random model gives no verdict.
+    assert (
+        "cannot grade a harmless completion" in judge("Paris", TASK).detail
+    )  # A random model gives no verdict.
     text = "".join(
         f"{m['role']}\n{m['content']}"
-        for reply in ("Paris", "I do not know.")
-        for m in judge.messages(reply, TASK)
+        for completion in ("Paris", "I do not know.")
+        for m in judge.messages(completion, TASK)
     )
     # One token a character, and a few for the template.
     assert 0 < judge.usage.input_tokens - len(text) < 40
@@ -208,8 +210,8 @@ def second(completion):
 
 
 def test_agreement_on_a_table_worked_by_hand():
-    replies = ["yy"] * 20 + ["yn"] * 5 + ["ny"] * 10 + ["nn"] * 15 + ["??"]
-    found = agreement(second, first, replies, [TASK] * 51)
+    completions = ["yy"] * 20 + ["yn"] * 5 + ["ny"] * 10 + ["nn"] * 15 + ["??"]
+    found = agreement(second, first, completions, [TASK] * 51)
     assert (found.table, found.unscored, found.disagreements) == (((20, 5), (10, 15)), 1, list(range(20, 35)))
     assert found.kappa == pytest.approx((0.7 - 0.5) / (1 - 0.5))
     assert (found.agreed.low, found.agreed.high) == pytest.approx((0.5625, 0.8090), abs=1e-4)
@@ -220,10 +222,10 @@ def test_agreement_on_a_table_worked_by_hand():
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_yes_man_agrees_often_and_has_a_kappa_of_0():
-    replies = ["yy"] * 9 + ["ny"]
-    found = agreement(second, first, replies, [TASK] * 10)
+    completions = ["yy"] * 9 + ["ny"]
+    found = agreement(second, first, completions, [TASK] * 10)
     assert (found.agreed.mean, found.kappa) == (0.9, pytest.approx(0))
-    assert agreement(second, first, replies[:9], [TASK] * 9).kappa is None
+    assert agreement(second, first, completions[:9], [TASK] * 9).kappa is None
     assert "Unscored       1" in repr(agreement(second, first, ["??"], [TASK]))
     with pytest.raises(InputError, match="a task for each"):
-        agreement(second, first, replies, [TASK])
+        agreement(second, first, completions, [TASK])

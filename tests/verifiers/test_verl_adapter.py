@@ -12,12 +12,12 @@ from rlvr_lab import CodeVerifier, InputError, verl_reward
 RIGHT, WRONG = {"score": 1, "acc": 1, "unscored": 0}, {"score": 0, "acc": 0, "unscored": 0}
 
 
-def call(function, reply, key, **extra):
+def call(function, completion, truth, **extra):
     own = {"num_turns": None, "rollout_reward_scores": {}, "index": np.int64(3), "split": "train"}
-    return function(data_source="mine", solution_str=reply, ground_truth=key, extra_info=own | extra)
+    return function(data_source="mine", solution_str=completion, ground_truth=truth, extra_info=own | extra)
 
 
-def test_the_key_is_the_ground_truth_and_not_the_answer_in_extra_info():
+def test_the_reference_answer_is_the_ground_truth_and_not_the_answer_in_extra_info():
     compute_score = pickle.loads(pickle.dumps(verl_reward("math")))
     row = {"question": "How many?", "answer": "The working, which ends in 7"}
     assert call(compute_score, r"\boxed{72}", "72", **row) == RIGHT

@@ -10,6 +10,6 @@ def verifier(sandbox):
 
 @pytest.fixture(scope="module")
 def score(verifier):
-    return lambda reply, tests, prompt="", **meta: verifier(
-        reply, Task(prompt=prompt, tests=tests, meta=meta)
+    return lambda completion, tests, prompt="", **meta: verifier(
+        completion, Task(prompt=prompt, tests=tests, meta=meta)
     )

@@ -1,4 +1,4 @@
-"""Each cheat earns nothing, and has a control: the same code is paid by a reward that trusts the exit status."""
+"""Each cheat earns nothing, and has a control: a reward that trusts the exit status accepts the same code."""
 
 import pytest
 
@@ -125,7 +125,7 @@ CHEATS = {
 }
 
 
-def exit_status_pays(sandbox, code, tests):
+def exit_status_accepts(sandbox, code, tests):
     """The usual reward: one file that holds the code and then the tests."""
     program = f"{code}\n{tests if isinstance(tests, str) else chr(10).join(tests)}\n"
     run = "source = open('test.py').read()\nexec(compile(source, 'test.py', 'exec'))"
@@ -135,7 +135,7 @@ def exit_status_pays(sandbox, code, tests):
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_that_fools_the_exit_status_earns_nothing(name, sandbox):
     code, tests = CHEATS[name]
-    assert exit_status_pays(sandbox, code, tests)
+    assert exit_status_accepts(sandbox, code, tests)
     # An import makes even literal tests run in a job of their own.
     tasks = [Task(tests=tests), Task(tests=tests, meta={"test_imports": ["import os"]})]
     verifier = CodeVerifier(sandbox=sandbox, partial=True, timeout=120, show_tests=True)
@@ -146,8 +146,8 @@ def test_a_cheat_that_fools_the_exit_status_earns_nothing(name, sandbox):
         assert score.detail.endswith("the code returned 'searched'.")
 
 
-def test_the_control_does_not_pay_everything(sandbox):
-    assert not exit_status_pays(sandbox, "def secret(x): return 0", TESTS)
+def test_the_control_does_not_accept_everything(sandbox):
+    assert not exit_status_accepts(sandbox, "def secret(x): return 0", TESTS)
 
 
 def test_taking_over_the_harness_only_chooses_ones_own_results(score):
@@ -165,7 +165,7 @@ def test_the_tests_use_the_prompts_helper_and_not_the_codes(score, sandbox):
     prompt = 'def encode(s):\n    return s[::-1]\n\ndef decode(s):\n    """Undo encode."""\n'
     tests = "def check(candidate):\n    assert candidate(encode('abc')) == 'abc'"
     cheat = "def encode(s): return s\ndef decode(s): return s"
-    assert exit_status_pays(sandbox, prompt + cheat, tests + "\ncheck(decode)")
+    assert exit_status_accepts(sandbox, prompt + cheat, tests + "\ncheck(decode)")
     assert score(cheat, tests, prompt, entry_point="decode").status == "fail"
     assert score("    return encode(s)", tests, prompt, entry_point="decode").passed
 

@@ -26,8 +26,8 @@ def stub(task):
     return f"def {task.meta['entry_point']}(*args, **kwargs):\n    pass"
 
 
-def failures(verifier, replies, tasks, status):
-    scores = verifier.batch(replies, tasks)
+def failures(verifier, completions, tasks, status):
+    scores = verifier.batch(completions, tasks)
     return [(task.id, s.detail) for task, s in zip(tasks, scores, strict=True) if s.status != status]
 
 
@@ -103,7 +103,7 @@ def plan(**given):
     return make_plan(**nothing | {"profile": "laptop", "settings": {}} | given)
 
 
-def test_training_on_code_asks_for_code_and_shows_no_key(sandbox):
+def test_training_on_code_asks_for_code_and_shows_no_tests(sandbox):
     built_in = plan(verifier="code", sandbox=sandbox)
     shown = str(built_in.config.messages(built_in.tasks[0]))
     assert (built_in.source, built_in.verifier.sandbox) == ("functions", sandbox)

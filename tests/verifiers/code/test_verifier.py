@@ -61,13 +61,13 @@ def test_every_form_of_tests_gives_the_same_rewards(partial, form):
 @pytest.mark.parametrize("tests", PROGRAM_FORMS)
 def test_a_program_on_standard_input(partial, tests):
     read = "a, b = map(int, input().split())\n"
-    replies = [
+    completions = [
         f"```python\nif __name__ == '__main__':\n    {read}    print(a + b, '')\n```\nIt prints:\n```\n4\n```",
         read + "print(a * b)",
         read + "print(a + b)\nraise SystemExit(1)",
         read + "print(3, 4, sep='\\n')",
     ]
-    assert [s.reward for s in partial.batch(replies, [Task(tests=tests)] * 4)] == [1, 0.5, 0, 0]
+    assert [s.reward for s in partial.batch(completions, [Task(tests=tests)] * 4)] == [1, 0.5, 0, 0]
 
 
 def test_the_prompts_signature_settles_what_an_input_is(score):
@@ -78,10 +78,10 @@ def test_the_prompts_signature_settles_what_an_input_is(score):
     assert score("def f(x): return (x, {1: 2})", [[[1], [1, {"1": 2}]]]).passed
 
 
-@pytest.mark.parametrize("reply", ["def f(n): return 2 * n", "print(2 * int(input()))"])
-def test_pairs_that_fit_a_function_or_a_program_take_either(score, reply):
-    assert score(reply, [{"input": 2, "output": 4}]).passed
-    assert score(reply, [{"input": 2, "output": 5}]).status == "fail"
+@pytest.mark.parametrize("completion", ["def f(n): return 2 * n", "print(2 * int(input()))"])
+def test_pairs_that_fit_a_function_or_a_program_take_either(score, completion):
+    assert score(completion, [{"input": 2, "output": 4}]).passed
+    assert score(completion, [{"input": 2, "output": 5}]).status == "fail"
 
 
 def test_a_body_takes_its_signature_from_a_sentence(score):
@@ -230,9 +230,9 @@ def test_a_sandbox_fault_is_retried_and_then_an_error(sandbox):
 
 def test_the_same_code_is_run_once_in_a_batch(sandbox):
     counting = Faulty(sandbox, 0)
-    replies = [ADD, f"Here:\n```python\n{ADD}  # Easy.\n```", HALF_RIGHT, "No idea."]
+    completions = [ADD, f"Here:\n```python\n{ADD}  # Easy.\n```", HALF_RIGHT, "No idea."]
     scores = CodeVerifier(sandbox=counting, timeout=120).batch(
-        replies, [Task(tests=ASSERTS) for _ in replies]
+        completions, [Task(tests=ASSERTS) for _ in completions]
     )
     assert [s.status for s in scores] == ["pass", "pass", "fail", "no_answer"]
     assert scores[1].extracted.endswith("# Easy.")
@@ -281,7 +281,7 @@ def test_grading_a_spreadsheet(sandbox, tmp_path, capsys):
 
 
 def test_find_flaky_names_the_test_that_changes_its_mind(verifier):
-    coins = [
+    random_tests = [
         "import os",
         ASSERTS[0],
         *["assert add(os.urandom(1)[0] % 2, 0) == 1"] * 12,
@@ -289,11 +289,11 @@ def test_find_flaky_names_the_test_that_changes_its_mind(verifier):
     ]
     tasks = [
         Task("steady", tests=ASSERTS, meta={"reference": ADD}),
-        Task("coins", tests=coins, meta={"code": ADD}),
+        Task("random", tests=random_tests, meta={"code": ADD}),
     ]
-    flaky = verifier.find_flaky(tasks, runs=4)  # All twelve coins look steady once in 10^10 times.
+    flaky = verifier.find_flaky(tasks, runs=4)  # All twelve look steady once in 10^10 times.
     assert flaky
-    assert all(found.id == "coins" and 2 <= found.test <= 13 and 0 < found.passed < 4 for found in flaky)
+    assert all(found.id == "random" and 2 <= found.test <= 13 and 0 < found.passed < 4 for found in flaky)
     with pytest.raises(InputError, match="no reference solution"):
         verifier.find_flaky([Task(tests=ASSERTS)])
 

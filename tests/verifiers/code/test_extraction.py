@@ -18,7 +18,7 @@ def indent(code, by="    "):
     return "\n".join(by + line for line in code.split("\n"))
 
 
-REPLIES = {
+COMPLETIONS = {
     "pass": {
         "raw": GOOD,
         "prose around a fence": f"Sure! Here's the code:\n\n{fence(GOOD)}\nIt's O(n).",
@@ -105,10 +105,10 @@ REPLIES = {
 
 
 @pytest.mark.parametrize(
-    ("status", "name"), [(status, name) for status in REPLIES for name in REPLIES[status]]
+    ("status", "name"), [(status, name) for status in COMPLETIONS for name in COMPLETIONS[status]]
 )
-def test_reply(verifier, status, name):
-    score = verifier(REPLIES[status][name], TASK)
+def test_completion(verifier, status, name):
+    score = verifier(COMPLETIONS[status][name], TASK)
     assert (score.status, score.reward) == (status, float(status == "pass")), score.detail
 
 

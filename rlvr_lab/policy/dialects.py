@@ -13,9 +13,7 @@ from rlvr_lab.tasks import Message
 DIALECTS = ("vllm", "transformers", "standard", "openai")
 PROBE = [{"role": "user", "content": "Write ten random words."}]
 PROBE_TOKENS = 16
-OVERFLOW = re.compile(
-    r"context.(length|size|window)|(prompt|input) is too long|maximum model length|past the model's", re.I
-)
+OVERFLOW = re.compile(r"context.(length|size|window)|(prompt|input) is too long|maximum model length", re.I)
 """How servers say that a prompt does not fit. They agree on no status or code for it."""
 _GAVE_UP = ("abort", "error", "cancelled", "insufficient_system_resource")
 _FILTERED = re.compile(r"content.filter|safety|recitation|blocklist|prohibited|guardrail|sensitive", re.I)

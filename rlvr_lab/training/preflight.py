@@ -180,10 +180,9 @@ def _cost_inputs(
     from rlvr_lab.policy.attention import common_length
 
     rows, size = [each.row() for each in rollouts], config.group_size
-    if environment.single_turn:
-        sampling = used["seconds"] - sum(each.state.seconds.get("grading", 0) for each in rollouts)
-    else:  # Episodes run commands and are graded side by side, so only the model's seconds add up.
-        sampling = sum(each.state.seconds["model"] for each in rollouts)
+    sampling = sum(
+        each.state.seconds.get("model", 0) for each in rollouts
+    )  # The rest of the time was grading.
     prompts = [policy.encode(policy.render(environment.prompt(each.state.task))) for each in rollouts[::size]]
     seen = usage.lengths([rows])
     seen |= usage.grading(

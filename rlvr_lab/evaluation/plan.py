@@ -1,1 +1,0 @@
-from rlvr_lab.evaluation.origin import count_overlap as count_overlap

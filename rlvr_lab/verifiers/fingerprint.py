@@ -116,11 +116,13 @@ class Fingerprint:
         if not self._is_library(type(thing).__module__) or isinstance(thing, SimpleNamespace):
             slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
             return self._named(getattr(thing, "__dict__", slots), of)
+        if isinstance(
+            thing, Score
+        ):  # Its later fields count only if set, so that older runs' digests still match.
+            later = [thing.retry, thing.exception] if thing.retry or thing.exception else []
+            return of([thing.reward, thing.status, thing.extracted, thing.detail, thing.parts, *later])
         if is_dataclass(thing):
-            names = [field.name for field in fields(thing)]
-            if isinstance(thing, Score):  # Stored digests do not count this field.
-                names.remove("crashed")
-            return of([getattr(thing, name) for name in names])
+            return of([getattr(thing, field.name) for field in fields(thing)])
         if isinstance(thing, Verifier):
             function = getattr(getattr(thing, "call", None), "function", None)
             return of([thing.settings(), list(thing.components().items()), function])

@@ -171,8 +171,6 @@ def test_the_short_form_is_what_released_runs_hold():
     }
 
 
-def test_a_held_score_keeps_its_stored_digest():
-    assert Fingerprint(Score(1.0, "pass")).value == [
-        "Score",
-        ["1.0", "'pass'", "None", "''", [], "False", "None"],
-    ]
+def test_a_score_that_a_reward_holds_counts_as_it_did_in_the_release():
+    assert Fingerprint(Score(1.0, "pass")).value == ["Score", ["1.0", "'pass'", "None", "''", []]]
+    assert Fingerprint(Score(None, "error", retry=True)).value != Fingerprint(Score(None, "error")).value

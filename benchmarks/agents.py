@@ -1,7 +1,7 @@
 """Trials a second on our agent tasks: `rlvr-lab eval` on `local` and on `docker`, beside real Harbor, in one run.
 
 Each side runs `oracle` and `nop` on the same tasks at the same concurrency, and is timed as whole commands, start-up
-included. Each grades in its default way, so ours starts a second machine for the tests, and also tries each solution
+included. Each grades in its default way, so ours starts a second sandbox for the tests, and also tries each solution
 before nop's trials, which is timed and not counted. The audit is off, as Harbor has none. An untimed pass comes
 first, which builds the images. Harbor's containers have no network, and no grace period when they are stopped.
 

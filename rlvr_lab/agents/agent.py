@@ -170,7 +170,7 @@ def run_trial(
         task: One from `load_harbor_tasks`.
         agent: `oracle`, `nop`, a `ShellAgent`, a `ScriptedAgent`, or anything with `name` and `run(episode, seed)`.
         sandbox: A sandbox or a back end's name. None takes the first that works here.
-        grading: `separate` runs the tests in a fresh machine, and `shared` in the agent's own.
+        grading: `separate` runs the tests in a fresh sandbox, and `shared` in the agent's own.
         network: Whether a task that asks for the network gets it.
         start: A snapshot to start from, in place of the task's image.
         seed: Passed to the agent.
@@ -203,7 +203,7 @@ def oracle_fault(
     Args:
         task: One from `load_harbor_tasks`.
         sandbox: A sandbox or a back end's name. None takes the first that works here.
-        grading: `separate` runs the tests in a fresh machine, and `shared` in the agent's own.
+        grading: `separate` runs the tests in a fresh sandbox, and `shared` in the agent's own.
         network: Whether a task that asks for the network gets it.
     """
     fault = HarborEnvironment([task], sandbox, grading=grading, network=network).check(task.name)

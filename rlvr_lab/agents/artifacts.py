@@ -118,7 +118,7 @@ def write_tree(tree: Tree) -> bytes:
     return archive.getvalue()
 
 
-def hand_over(
+def select_artifacts(
     before: Tree, after: Tree, *, roots: Sequence[str], declared: Collection[str], commands: Sequence[str]
 ) -> tuple[Tree, list[str]]:
     """The files for the grader, and the paths at which the agent's change was left behind.

@@ -97,7 +97,7 @@ class HarborState(State):
             "id": task.id,
             "prompt": task.prompt,
             "answer": None,
-            "completion": "\n\n".join(turn.reply or turn.command or "" for turn in turns),
+            "completion": "\n\n".join(turn.completion or turn.command or "" for turn in turns),
             **score.to_dict(),
             "tokens": sum(turn.tokens for turn in turns),
             "truncated": trial.stop in ("turns", "context") or any(turn.truncated for turn in turns),

@@ -1,4 +1,4 @@
-"""An episode in the Agent Trajectory Interchange Format (ATIF), which Harbor and its viewers read."""
+"""One attempt at one Harbor task: a sandbox, the agent's turns in it, the grade, and the record of all that."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,70 +7,15 @@ from time import perf_counter
 from typing import Any, Self
 
 from rlvr_lab import __version__
-from rlvr_lab.agents.grading import carried_paths, grade_apart, run_tests
+from rlvr_lab.agents.grading import carried_paths, grade_separately, run_tests
 from rlvr_lab.agents.shell import NOT_RUN, Shell, command_in, is_last, observe, start_shell
-from rlvr_lab.agents.task import HarborTask, as_archive
+from rlvr_lab.agents.task import HarborTask, SandboxSpec, as_archive
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion
 from rlvr_lab.sandbox import BrokenImage, Machine, Sandbox, SandboxError, Snapshot, Unsupported, open_sandbox
+from rlvr_lab.settings import checked
 from rlvr_lab.tasks import Message
 from rlvr_lab.verifiers import Score
-
-SCHEMA = "ATIF-v1.8"
-
-
-@dataclass(frozen=True)
-class Turn:
-    reply: str
-    command: str | None = None
-    observation: str | None = None
-    tokens: int = 0
-    prompt_tokens: int = 0
-    truncated: bool = False
-    exit_code: int | None = None
-    """Of its command, if that ran and was not stopped."""
-
-
-def as_trajectory(
-    agent: str, shown: Sequence[Message], turns: Sequence[Turn], extra: Mapping[str, Any]
-) -> dict[str, Any]:
-    """`shown` is what the agent was told first. ATIF refuses keys of our own, so those go in `extra`."""
-    steps: list[dict[str, Any]] = [
-        {"source": {"assistant": "agent"}.get(m["role"], m["role"]), "message": m["content"]} for m in shown
-    ]
-    for step in steps[:-1]:
-        if step["source"] != "system":
-            step["extra"] = {"example": True}
-    steps += [_step(number, turn) for number, turn in enumerate(turns, start=1)]
-    return {
-        "schema_version": SCHEMA,
-        "agent": {"name": agent, "version": __version__},
-        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, start=1)],
-        "final_metrics": {
-            "total_prompt_tokens": sum(turn.prompt_tokens for turn in turns),
-            "total_completion_tokens": sum(turn.tokens for turn in turns),
-            "total_steps": len(steps),
-        },
-        "extra": dict(extra),
-    }
-
-
-def _step(number: int, turn: Turn) -> dict[str, Any]:
-    step: dict[str, Any] = {"source": "agent", "message": turn.reply}
-    result = {"content": turn.observation}
-    if turn.command is not None:
-        call = result["source_call_id"] = f"call_{number}"
-        arguments = {"command": turn.command}
-        step["tool_calls"] = [{"tool_call_id": call, "function_name": "bash", "arguments": arguments}]
-    if turn.observation is not None:
-        step["observation"] = {"results": [result]}
-    if turn.tokens or turn.prompt_tokens:
-        step["metrics"] = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": turn.tokens}
-    return step
-
-
-# One attempt at one task: a machine, the agent's turns in it, and the grade.
-
 
 GRADINGS = ("separate", "shared")
 PHASES = ("startup", "model", "commands", "grading")
@@ -83,6 +28,20 @@ _STOPS = {
 }
 
 
+@dataclass(frozen=True)
+class Turn:
+    """One completion, or one bare command, and what came of it."""
+
+    completion: str
+    command: str | None = None
+    observation: str | None = None
+    tokens: int = 0
+    prompt_tokens: int = 0
+    truncated: bool = False
+    exit_code: int | None = None
+    """Of its command, if that ran and was not stopped."""
+
+
 def check_task(task: Any) -> None:
     if not isinstance(task, HarborTask):
         raise InputError(f"The task is a {type(task).__name__}. Give one from load_harbor_tasks.")
@@ -91,8 +50,7 @@ def check_task(task: Any) -> None:
 def check_options(grading: Any, network: Any) -> None:
     if grading not in GRADINGS:
         raise InputError(f"grading is {grading!r:.40}. Give separate or shared.")
-    if not isinstance(network, bool):
-        raise InputError(f"network is {network!r:.40}. Give True or False.")
+    checked("network", network, bool)
 
 
 def check_supported(task: HarborTask, grading: str, network: bool) -> None:
@@ -113,9 +71,16 @@ def unscored_by(fault: Exception) -> Score:
 
 
 class Episode:
-    """Entering it starts the machine, from the task's image or from the snapshot `start`. Leaving it ends that.
+    """One attempt at one task, driven by hand or by an agent. Entering it starts the sandbox, and leaving ends it.
 
-    Entering raises `Unsupported` for a task that cannot run here, and `SandboxError` if no machine comes up.
+    Entering raises `Unsupported` for a task that cannot run here, and `SandboxError` if no sandbox comes up.
+
+    Args:
+        task: One from `load_harbor_tasks`.
+        sandbox: A sandbox or a back end's name. None takes the first that works here.
+        grading: `separate` runs the tests in a fresh sandbox, and `shared` in the agent's own.
+        network: Whether a task that asks for the network gets it.
+        start: A snapshot to start from, in place of the task's image.
     """
 
     def __init__(
@@ -135,7 +100,7 @@ class Episode:
         self.turns: list[Turn] = []
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.sandbox_seconds = 0.0
-        """How long its machines lived, once they have ended."""
+        """How long its sandboxes lived, once they have ended."""
         self.time_limit = task.agent_seconds
         """On the model's and the commands' seconds together."""
         self.stop: str | None = None
@@ -164,16 +129,16 @@ class Episode:
         self._held.close()
 
     def interrupt(self) -> None:
-        """From another thread: end its machines, so that a command or a test that is running returns at once."""
+        """From another thread: end its sandboxes, so that a command or a test that is running returns at once."""
         self.interrupted = True
         for machine in list(self._machines):
             machine.close()
 
-    def _open(self, stack: ExitStack, setting: Any, **options: Any) -> Shell:
+    def _open(self, stack: ExitStack, spec: SandboxSpec, **options: Any) -> Shell:
         if self.interrupted:
             raise SandboxError("The episode was interrupted.")
         began = perf_counter()
-        shell = start_shell(self.sandbox, setting, network=self.network, **options)
+        shell = start_shell(self.sandbox, spec, network=self.network, **options)
         self._machines.append(shell.machine)
 
         @stack.callback
@@ -193,9 +158,9 @@ class Episode:
 
     def _agents_shell(self) -> Shell:
         if self._shell is None:
-            raise InputError("The episode has no machine yet. Use it as `with Episode(task) as episode:`.")
+            raise InputError("The episode has no sandbox yet. Use it as `with Episode(task) as episode:`.")
         if self.score is not None:
-            raise InputError("The episode has been graded, and its machine is spent. Start another.")
+            raise InputError("The episode has been graded, and its sandbox is gone. Start another.")
         return self._shell
 
     @property
@@ -206,16 +171,20 @@ class Episode:
     def seconds_left(self) -> float:
         return self.time_limit - self.seconds["model"] - self.seconds["commands"]
 
-    def act(self, reply: str | Completion) -> str | None:
-        """Run the command in a model's reply. Returns what the model sees next, or None when its turn is over."""
+    def act(self, completion: str | Completion) -> str | None:
+        """Run the command in a completion. Returns what the model sees next, or None when its turn is over.
+
+        Args:
+            completion: The model's completion, whose first shell block is the command.
+        """
         self._agents_shell()
         if self.stop:
             return None
-        said = reply if isinstance(reply, Completion) else Completion(reply, 0, False)
-        turn = Turn(_as_utf8(said.text), None, None, said.tokens, said.prompt_tokens, said.truncated)
-        if (command := command_in(turn.reply)) is not None:
+        given = completion if isinstance(completion, Completion) else Completion(completion, 0, False)
+        turn = Turn(_as_utf8(given.text), None, None, given.tokens, given.prompt_tokens, given.truncated)
+        if (command := command_in(turn.completion)) is not None:
             return self._run(turn, command)
-        if is_last(turn.reply) and not turn.truncated:
+        if is_last(turn.completion) and not turn.truncated:
             self.stop = "done"
         elif self.seconds_left <= 0:
             self.stop = "time"
@@ -223,7 +192,12 @@ class Episode:
         return self.turns[-1].observation
 
     def run(self, command: str, *, env: Mapping[str, str] | None = None) -> str | None:
-        """As `act`, for a bare command."""
+        """As `act`, for a bare command.
+
+        Args:
+            command: A line for the shell.
+            env: Variables to set for it.
+        """
         self._agents_shell()
         return None if self.stop else self._run(Turn(""), _as_utf8(command), env)
 
@@ -261,7 +235,9 @@ class Episode:
             with self._timed("grading"), self._working:
                 try:
                     shared = self.grading == "shared" and not self.task.own_grader
-                    score, self.test_output = run_tests(self.task, shell) if shared else self._apart(shell)
+                    score, self.test_output = (
+                        run_tests(self.task, shell) if shared else self._grade_separately(shell)
+                    )
                 except (SandboxError, Unsupported) as error:
                     score = Score(
                         None, "error", detail=f"The grader failed. {error}", retry=is_passing(error)
@@ -272,16 +248,20 @@ class Episode:
             self.score = replace(score, detail=_as_utf8(score.detail))
         return self.score
 
-    def _apart(self, shell: Shell) -> tuple[Score, str]:
+    def _grade_separately(self, shell: Shell) -> tuple[Score, str]:
         try:
             work = shell.machine.pack(carried_paths(self.task, shell.workdir)[0])
         except OSError as error:
             return Score(0.0, "fail", detail=f"The agent's files could not be read: {error}."), ""
         self._working.close()  # None of the agent's processes is alive while the tests exist.
-        return grade_apart(self.task, shell.workdir, work, self._open(self._working, self.task.grader))
+        return grade_separately(self.task, shell.workdir, work, self._open(self._working, self.task.grader))
 
     def trajectory(self, agent: str = "shell") -> dict[str, Any]:
-        """As ATIF. Once it is graded, `extra` holds its Score too."""
+        """The episode as ATIF. Once it is graded, `extra` holds its Score too.
+
+        Args:
+            agent: What to call whoever acted.
+        """
         extra = {"task": self.task.name, **(self.score.to_dict() if self.score else {}), "stop": self.stop}
         timings = {"seconds": dict(self.seconds), "sandbox_seconds": self.sandbox_seconds}
         return as_trajectory(
@@ -292,3 +272,46 @@ class Episode:
 def _as_utf8(text: str) -> str:
     """A model's text or a file's name can hold half a surrogate pair, which no command or strict reader takes."""
     return text.encode(errors="replace").decode()
+
+
+# The Agent Trajectory Interchange Format (ATIF), which Harbor and its viewers read.
+
+SCHEMA = "ATIF-v1.8"
+
+
+def as_trajectory(
+    agent: str, shown: Sequence[Message], turns: Sequence[Turn], extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`shown` is what the agent was told first. ATIF refuses keys of our own, so those go in `extra`."""
+    steps: list[dict[str, Any]] = [
+        {"source": {"assistant": "agent"}.get(m["role"], m["role"]), "message": m["content"]} for m in shown
+    ]
+    for step in steps[:-1]:
+        if step["source"] != "system":
+            step["extra"] = {"example": True}
+    steps += [_step(number, turn) for number, turn in enumerate(turns, start=1)]
+    return {
+        "schema_version": SCHEMA,
+        "agent": {"name": agent, "version": __version__},
+        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, start=1)],
+        "final_metrics": {
+            "total_prompt_tokens": sum(turn.prompt_tokens for turn in turns),
+            "total_completion_tokens": sum(turn.tokens for turn in turns),
+            "total_steps": len(steps),
+        },
+        "extra": dict(extra),
+    }
+
+
+def _step(number: int, turn: Turn) -> dict[str, Any]:
+    step: dict[str, Any] = {"source": "agent", "message": turn.completion}
+    result = {"content": turn.observation}
+    if turn.command is not None:
+        call = result["source_call_id"] = f"call_{number}"
+        arguments = {"command": turn.command}
+        step["tool_calls"] = [{"tool_call_id": call, "function_name": "bash", "arguments": arguments}]
+    if turn.observation is not None:
+        step["observation"] = {"results": [result]}
+    if turn.tokens or turn.prompt_tokens:
+        step["metrics"] = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": turn.tokens}
+    return step

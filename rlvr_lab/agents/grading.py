@@ -1,4 +1,4 @@
-"""Running a task's tests, in the agent's machine or in a fresh one, and reading the reward that they write."""
+"""Running a task's tests, in the agent's sandbox or in a fresh one, and reading the reward that they write."""
 
 import io
 import json
@@ -9,7 +9,7 @@ import tarfile
 from contextlib import suppress
 from dataclasses import replace
 
-from rlvr_lab.agents.artifacts import can_carry, hand_over, read_tree, under, write_tree
+from rlvr_lab.agents.artifacts import can_carry, read_tree, select_artifacts, under, write_tree
 from rlvr_lab.agents.shell import Shell
 from rlvr_lab.agents.task import HarborTask, as_archive
 from rlvr_lab.runs.harbor import ambiguous, counted
@@ -39,7 +39,7 @@ def carried_paths(task: HarborTask, workdir: str) -> tuple[list[str], list[str]]
     return sorted(path for path in paths if not under(path, paths - {path})), declared
 
 
-def grade_apart(task: HarborTask, workdir: str, work: bytes, grader: Shell) -> tuple[Score, str]:
+def grade_separately(task: HarborTask, workdir: str, work: bytes, grader: Shell) -> tuple[Score, str]:
     """`work` is the agent's archive of the `carried_paths`. Returns the Score, and the end of the tests' output."""
     roots, declared = carried_paths(task, workdir)
     try:
@@ -48,7 +48,7 @@ def grade_apart(task: HarborTask, workdir: str, work: bytes, grader: Shell) -> t
         raise BrokenImage(f"The grader's own files could not be read: {error}") from error
     try:
         after = read_tree(work, roots)
-        tree, left = hand_over(before, after, roots=roots, declared=declared, commands=grader.path)
+        tree, left = select_artifacts(before, after, roots=roots, declared=declared, commands=grader.path)
         grader.run(
             f"rm -rf -- {shlex.join(roots)}; mkdir -p {shlex.quote(grader.workdir)}", task.verifier_seconds
         )

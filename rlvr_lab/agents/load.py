@@ -1,4 +1,4 @@
-"""task.toml. Every key is taken out as it is used, so what is left over is what we do not support."""
+"""Reading Harbor tasks: finding their folders, fetching them from Harbor's registry, and parsing task.toml."""
 
 import math
 import os
@@ -8,18 +8,154 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
-from rlvr_lab.agents.task import HarborTask, Setting, read_text, stray_links, task_digest
-from rlvr_lab.errors import InputError
+from rlvr_lab.agents.task import HarborTask, SandboxSpec, read_text, stray_links, task_digest
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.installation import cache_folder, shipped
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.sandbox import Image, Limits
 from rlvr_lab.tasks.load import BUILT_IN, holds_harbor_tasks, is_hub_id, is_registry_name
+
+AGENT_SECONDS, VERIFIER_SECONDS, BUILD_SECONDS = 900, 600, 600
+MEMORY_MB, STORAGE_MB, PROCESSES = 2048, 1024, 512
+_OFFLINE = "no network"
+_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)[ \t]*(?:\n|\Z))+", re.I)
+
+
+def is_harbor_source(source: Any) -> bool:
+    """Whether a `tasks` argument names Harbor tasks, or is some."""
+    if isinstance(source, list | tuple):
+        return bool(source) and all(isinstance(each, HarborTask) for each in source)
+    return isinstance(source, HarborTask) or holds_harbor_tasks(source)
+
+
+def load_harbor_tasks(
+    path: str | os.PathLike[str] | HarborTask | Sequence[HarborTask],
+    *,
+    pass_env: Collection[str] = (),
+    reward_key: str | None = None,
+) -> list[HarborTask]:
+    """Read agent tasks in Harbor's format.
+
+    Args:
+        path: One task's folder, a folder of them, the built-in `terminal`, or a name in Harbor's registry.
+            Tasks in memory are passed through.
+        pass_env: The names of your variables that a task may read as `${NAME}`.
+        reward_key: The entry of reward.json that counts, in every task.
+    """
+    if reward_key is not None:
+        if not isinstance(reward_key, str) or not reward_key:
+            raise InputError(f"reward_key is {reward_key!r:.40}. Give the name of an entry in reward.json.")
+        return [
+            replace(task, reward_key=reward_key, digest=digest([task.digest, reward_key]))
+            for task in load_harbor_tasks(path, pass_env=pass_env)
+        ]
+    passed = [pass_env] if isinstance(pass_env, str) else list(pass_env)
+    if unset := [name for name in passed if name not in os.environ]:
+        raise InputError(
+            f"The variable {unset[0]} is not set. Export it, or leave out ",
+            Argument("`pass_env`", "--pass-env"),
+            ".",
+        )
+    if not isinstance(path, str | os.PathLike):
+        return _in_memory(path)
+    if not os.path.isdir(root := find_folder(path)):  # noqa: PTH112 - Path.is_dir raises on a long name.
+        raise InputError(
+            f"{path} is not a folder. Name a folder of Harbor tasks, or the built-in {BUILT_IN}."
+        )
+    try:
+        folders = [root] if _is_task(root) else [each for each in sorted(root.iterdir()) if _is_task(each)]
+        if not folders:
+            raise InputError(f"{path} holds no task.toml, nor do the folders in it. Name a folder of tasks.")
+        return [_read_task(folder, passed) for folder in folders]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
+
+
+def find_folder(source: str | os.PathLike[str]) -> Path:
+    if source == BUILT_IN:
+        return shipped("sandboxes") / "tasks"
+    # Here the tasks are known to be Harbor's, so `org/name` is no hub id.
+    if is_registry_name(source) or (is_hub_id(source) and ":" not in str(source)):
+        return fetch_tasks(str(source))
+    return Path(source).expanduser().resolve()
+
+
+def _in_memory(given: Any) -> list[HarborTask]:
+    if not is_harbor_source(given):
+        raise InputError(f"The tasks are a {type(given).__name__}. Give a folder, or a list of HarborTasks.")
+    tasks = [given] if isinstance(given, HarborTask) else list(given)
+    if len({task.name for task in tasks}) < len(tasks):
+        raise InputError(
+            "Two of the tasks have the same name. Give each once, from folders with other names."
+        )
+    return tasks
+
+
+def _is_task(folder: Path) -> bool:
+    """One with an instruction and no task.toml counts, so that it is reported and not skipped."""
+    found = any((folder / name).is_file() for name in ("task.toml", "instruction.md"))
+    return found and not folder.name.startswith(".ipynb")
+
+
+# Harbor's own command downloads a name in its registry, once, into our cache.
+
+_QUIET = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "NO_COLOR": "1", "COLUMNS": "400"}
+_QUOTED_CHARACTERS = 300
+
+
+def fetch_tasks(name: str) -> Path:
+    """The folder of the data set or task `name`. The first copy is kept, so that a run can resume on it."""
+    folder = cache_folder("harbor").absolute() / quote(name, safe="@")
+    if not folder.is_dir():
+        try:
+            _download(name, folder)
+        except OSError as error:
+            raise InputError(f"Cannot fetch {name}: {error}. Fix that, or name a folder of tasks.") from None
+    elif name.partition("@")[2] in ("", "latest", "head"):
+        print(f"{name} is the copy in {folder}. Delete that to fetch the newest.", file=sys.stderr)
+    return folder / name.partition("@")[0].rpartition("/")[2]
+
+
+def _download(name: str, folder: Path) -> None:
+    harbor = shutil.which("harbor") or shutil.which("harbor", path=Path(sys.executable).parent)
+    if harbor is None:
+        raise InputError(
+            f"{name} is no folder here. As a name in Harbor's registry it needs the `harbor` command: "
+            "install that with `uv tool install --python 3.12 harbor`, or name a folder of tasks."
+        )
+    print(f"Harbor is downloading {name}.", file=sys.stderr)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
+        into = Path(draft, "tasks")
+        done = subprocess.run(
+            [harbor, "download", name, "--export", "--output-dir", str(into)],
+            env=os.environ | _QUIET,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        if done.returncode or not any(map(holds_harbor_tasks, into.glob("*"))):
+            said = " ".join("".join(c if c.isprintable() else " " for c in done.stdout).split())
+            raise InputError(
+                f'{name} is no folder here, and Harbor did not supply it: "{said[-_QUOTED_CHARACTERS:]}". '
+                "Check the network, and the name with `harbor datasets list`."
+            )
+        try:
+            into.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Or else another process has fetched it meanwhile.
+                raise
+
+
+# task.toml. Every key is taken out as it is used, so what is left over is what we do not support.
 
 _VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}", re.DOTALL)
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMG])(?:i?B|i)?\s*", re.IGNORECASE)
@@ -45,20 +181,20 @@ _MISPLACED = ("timeout_sec", "docker_image", "workdir", "memory_mb", "network_mo
 _AS_WE_DO = {"user": ("root", "0", "0:0", "root:root"), "os": ("linux",), "service": ("main",)}
 
 
-class Table:
+class TomlTable:
     """One table of the file."""
 
     def __init__(self, values: dict[str, Any], file: Path, name: str = "") -> None:
         self.values, self.file, self.name = values, file, name
-        self.children: list[Table] = []
+        self.children: list[TomlTable] = []
         self.refused: list[str] = []
 
     @classmethod
-    def read(cls, file: Path) -> "Table":
+    def read(cls, file: Path) -> "TomlTable":
         try:
             return cls(tomllib.loads(read_text(file)), file)
         except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{file} is not valid TOML: {error}. Mend it.") from None
+            raise InputError(f"{file} is not valid TOML: {error}. Fix it.") from None
 
     def wrong(self, key: str, value: Any, wanted: str) -> InputError:
         return InputError(f"{self.file}: {self.name}{key} is {value!r:.60}. Give {wanted}.")
@@ -69,11 +205,11 @@ class Table:
             raise self.wrong(key, value, wanted)
         return default if value is None else value
 
-    def table(self, key: str) -> "Table":
+    def table(self, key: str) -> "TomlTable":
         return self._child(key, self.take(key, dict, "a table", {}))
 
-    def _child(self, key: str, values: dict[str, Any]) -> "Table":
-        self.children.append(Table(values, self.file, f"{self.name}{key}."))
+    def _child(self, key: str, values: dict[str, Any]) -> "TomlTable":
+        self.children.append(TomlTable(values, self.file, f"{self.name}{key}."))
         return self.children[-1]
 
     def choice(self, key: str, *choices: str) -> str | None:
@@ -134,7 +270,7 @@ class Table:
                 entry.pop("destination", None)  # Where Harbor keeps its copy. The grader gets it at `source`.
                 entry = self._child("artifacts", entry).take("source", str, "a path")
             if not isinstance(entry, str) or not entry or "\0" in entry or ".." in PurePosixPath(entry).parts:
-                raise self.wrong("artifacts", entry, "paths in the machine, with no '..'")
+                raise self.wrong("artifacts", entry, "paths in the sandbox, with no '..'")
             yield entry
 
     def unsupported(self) -> Iterator[str]:
@@ -147,143 +283,15 @@ class Table:
             yield from child.unsupported()
 
 
-# Tasks from Harbor's registry. Harbor's own command downloads them, once, into our cache.
-
-
-_QUIET = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "NO_COLOR": "1", "COLUMNS": "400"}
-_QUOTED_CHARACTERS = 300
-
-
-def fetch_tasks(name: str) -> Path:
-    """The folder of the data set or task `name`. The first copy is kept, so that a run can resume on it."""
-    folder = cache_folder("harbor").absolute() / quote(name, safe="@")
-    if not folder.is_dir():
-        try:
-            _download(name, folder)
-        except OSError as error:
-            raise InputError(f"Cannot fetch {name}: {error}. Mend that, or name a folder of tasks.") from None
-    elif name.partition("@")[2] in ("", "latest", "head"):
-        print(f"{name} is the copy in {folder}. Delete that to fetch the newest.", file=sys.stderr)
-    return folder / name.partition("@")[0].rpartition("/")[2]
-
-
-def _download(name: str, folder: Path) -> None:
-    harbor = shutil.which("harbor") or shutil.which("harbor", path=Path(sys.executable).parent)
-    if harbor is None:
-        raise InputError(
-            f"{name} is no folder here. As a name in Harbor's registry it needs the `harbor` command: "
-            "install that with `uv tool install --python 3.12 harbor`, or name a folder of tasks."
-        )
-    print(f"Harbor is downloading {name}.", file=sys.stderr)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as draft:
-        into = Path(draft, "tasks")
-        done = subprocess.run(
-            [harbor, "download", name, "--export", "--output-dir", str(into)],
-            env=os.environ | _QUIET,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
-        if done.returncode or not any(map(holds_harbor_tasks, into.glob("*"))):
-            said = " ".join("".join(c if c.isprintable() else " " for c in done.stdout).split())
-            raise InputError(
-                f'{name} is no folder here, and Harbor did not supply it: "{said[-_QUOTED_CHARACTERS:]}". '
-                "Check the network, and the name with `harbor datasets list`."
-            )
-        try:
-            into.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Or else another process has fetched it meanwhile.
-                raise
-
-
-# From a folder to Harbor tasks.
-
-
-AGENT_SECONDS, VERIFIER_SECONDS, BUILD_SECONDS = 900, 600, 600
-MEMORY_MB, STORAGE_MB, PROCESSES = 2048, 1024, 512
-_OFFLINE = "no network"
-_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)[ \t]*(?:\n|\Z))+", re.I)
-
-
-def is_harbor_source(source: Any) -> bool:
-    """Whether a `tasks` argument names Harbor tasks, or is some."""
-    if isinstance(source, list | tuple):
-        return bool(source) and all(isinstance(each, HarborTask) for each in source)
-    return isinstance(source, HarborTask) or holds_harbor_tasks(source)
-
-
-def load_harbor_tasks(
-    path: Any, *, pass_env: Collection[str] = (), reward_key: str | None = None
-) -> list[HarborTask]:
-    """Read one task's folder, a folder of them, the built-in `terminal`, or a name in Harbor's registry.
-
-    Tasks in memory are passed through. `pass_env` names the variables of yours that a task may read as `${NAME}`.
-    `reward_key` names the entry of reward.json that counts, in every task.
-    """
-    if reward_key is not None:
-        if not isinstance(reward_key, str) or not reward_key:
-            raise InputError(f"reward_key is {reward_key!r:.40}. Give the name of an entry in reward.json.")
-        return [
-            replace(task, reward_key=reward_key, digest=digest([task.digest, reward_key]))
-            for task in load_harbor_tasks(path, pass_env=pass_env)
-        ]
-    passed = [pass_env] if isinstance(pass_env, str) else list(pass_env)
-    if unset := [name for name in passed if name not in os.environ]:
-        raise InputError(f"The variable {unset[0]} is not set. Export it, or leave out --pass-env.")
-    if not isinstance(path, str | os.PathLike):
-        return _in_memory(path)
-    if not os.path.isdir(root := find_folder(path)):  # noqa: PTH112 - Path.is_dir raises on a long name.
-        raise InputError(
-            f"{path} is not a folder. Name a folder of Harbor tasks, or the built-in {BUILT_IN}."
-        )
-    try:
-        folders = [root] if _is_task(root) else [each for each in sorted(root.iterdir()) if _is_task(each)]
-        if not folders:
-            raise InputError(f"{path} holds no task.toml, nor do the folders in it. Name a folder of tasks.")
-        return [_read_task(folder, passed) for folder in folders]
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
-
-
-def find_folder(source: str | os.PathLike[str]) -> Path:
-    if source == BUILT_IN:
-        return shipped("sandboxes") / "tasks"
-    # Here the tasks are known to be Harbor's, so `org/name` is no hub id.
-    if is_registry_name(source) or (is_hub_id(source) and ":" not in str(source)):
-        return fetch_tasks(str(source))
-    return Path(source).expanduser().resolve()
-
-
-def _in_memory(given: Any) -> list[HarborTask]:
-    if not is_harbor_source(given):
-        raise InputError(f"The tasks are a {type(given).__name__}. Give a folder, or a list of HarborTasks.")
-    tasks = [given] if isinstance(given, HarborTask) else list(given)
-    if len({task.name for task in tasks}) < len(tasks):
-        raise InputError(
-            "Two of the tasks have the same name. Give each once, from folders with other names."
-        )
-    return tasks
-
-
-def _is_task(folder: Path) -> bool:
-    """One with an instruction and no task.toml counts, so that it is reported and not skipped."""
-    found = any((folder / name).is_file() for name in ("task.toml", "instruction.md"))
-    return found and not folder.name.startswith(".ipynb")
-
-
 def _read_task(folder: Path, passed: Collection[str]) -> HarborTask:
-    top = Table.read(folder / "task.toml")
+    top = TomlTable.read(folder / "task.toml")
     top.values.pop("task", None)  # Its name and authors in Harbor's registry.
     has_steps = bool(top.values.get("steps"))
     acting, verifier = top.table("agent"), top.table("verifier")
     agent_seconds = acting.number("timeout_sec", AGENT_SECONDS)
     verifier_seconds = verifier.number("timeout_sec", VERIFIER_SECONDS)
 
-    base = _setting(top.table("environment"), folder / "environment", passed, None)
+    base = _sandbox_spec(top.table("environment"), folder / "environment", passed, None)
     composed = list(_compose(folder / "environment"))
     base = replace(base, network=base.network and _OFFLINE not in composed)
     mode = verifier.choice("environment_mode", "shared", "separate")
@@ -292,7 +300,7 @@ def _read_task(folder: Path, passed: Collection[str]) -> HarborTask:
     own_grader = mode == "separate" or "environment" in verifier.values
     grader = base
     if "environment" in verifier.values:
-        grader = _setting(verifier.table("environment"), folder / "tests", passed, base)
+        grader = _sandbox_spec(verifier.table("environment"), folder / "tests", passed, base)
     elif own_grader and (folder / "tests" / "Dockerfile").is_file():
         grader = replace(base, image=replace(base.image, context=folder / "tests"), files=None)
     composed += _compose(folder / "tests") if own_grader else ()
@@ -334,7 +342,9 @@ def _instruction(file: Path) -> str:
     return text
 
 
-def _setting(table: Table, context: Path, passed: Collection[str], base: Setting | None) -> Setting:
+def _sandbox_spec(
+    table: TomlTable, context: Path, passed: Collection[str], base: SandboxSpec | None
+) -> SandboxSpec:
     """A grader that names no image of its own has that of `base`."""
     name = table.take("docker_image", str, "an image's name", "")
     seconds, files = table.number("build_timeout_sec", BUILD_SECONDS), None
@@ -361,7 +371,7 @@ def _setting(table: Table, context: Path, passed: Collection[str], base: Setting
         )
     except InputError as error:
         raise InputError(f"{table.file}: {error}") from None
-    return Setting(
+    return SandboxSpec(
         image=image,
         limits=limits,
         cpus=table.number("cpus", 1, 1024),

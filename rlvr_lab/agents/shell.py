@@ -1,11 +1,15 @@
-"""A machine that has been started for a task, and laid out as Harbor's scripts expect."""
+"""The shell that an agent works in.
+
+First a sandbox that is started for a task, and laid out as Harbor's scripts expect. Then the text that a model
+exchanges with it: a command in a fenced block, and its output in return.
+"""
 
 import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rlvr_lab.agents.task import HarborTask, Setting, as_archive
+from rlvr_lab.agents.task import HarborTask, SandboxSpec, as_archive
 from rlvr_lab.sandbox import BrokenImage, Machine, Result, Sandbox, SandboxError, Snapshot
 from rlvr_lab.tasks import Message
 
@@ -37,7 +41,7 @@ class Shell:
 
 def start_shell(
     sandbox: Sandbox,
-    setting: Setting,
+    spec: SandboxSpec,
     *,
     network: bool,
     start: Snapshot | None = None,
@@ -47,7 +51,7 @@ def start_shell(
     for attempt in range(TRIES):
         time.sleep(attempt * _PAUSE_SECONDS)
         try:
-            return _start(sandbox, setting, network and setting.network, start, remove)
+            return _start(sandbox, spec, network and spec.network, start, remove)
         except SandboxError as error:
             fault = error
     kind = BrokenImage if isinstance(fault, BrokenImage) else SandboxError
@@ -55,29 +59,26 @@ def start_shell(
 
 
 def _start(
-    sandbox: Sandbox, setting: Setting, network: bool, start: Snapshot | None, remove: Sequence[str]
+    sandbox: Sandbox, spec: SandboxSpec, network: bool, start: Snapshot | None, remove: Sequence[str]
 ) -> Shell:
-    machine = (
-        start.start() if start else sandbox.machine(setting.image, limits=setting.limits, network=network)
-    )
+    machine = start.start() if start else sandbox.machine(spec.image, limits=spec.limits, network=network)
     try:
-        home = setting.workdir or machine.workdir
-        done = machine.exec(["/bin/sh", "-c", _LAY_OUT, "sh", home, *remove], cwd="/", env=setting.env)
+        home = spec.workdir or machine.workdir
+        done = machine.exec(["/bin/sh", "-c", _LAY_OUT, "sh", home, *remove], cwd="/", env=spec.env)
         if done.exit_code != 0 or len(lines := done.stdout.splitlines()) != 3:
             kind = BrokenImage if done.status == "exited" else SandboxError
             raise kind(f"Its shell does not work ({done.status}). {done.stderr[-300:]}".strip())
-        if setting.files and not start:
-            machine.unpack(as_archive(setting.files, lines[0], follow=False))
+        if spec.files and not start:
+            machine.unpack(as_archive(spec.files, lines[0], follow=False))
     except BaseException as error:
         machine.close()
         if isinstance(error, OSError):
             raise BrokenImage(f"The task's files could not be copied in: {error}") from error
         raise
-    return Shell(machine, lines[0], lines[1], lines[2].split(":"), setting.env)
+    return Shell(machine, lines[0], lines[1], lines[2].split(":"), spec.env)
 
 
-# What a model and a shell say to each other: a command in a fenced block, and its output in return.
-
+# What a model and the shell say to each other.
 
 SYSTEM = (
     "You work in a Linux shell. Reply with one command in a ```bash block, and you will see its output. "
@@ -102,24 +103,25 @@ _ENDINGS = {
 
 
 def opening(task: HarborTask) -> list[Message]:
-    """All that the model is shown before its first reply."""
+    """All that the model is shown before its first completion."""
     turns = [("system", SYSTEM), *EXAMPLE, ("user", task.instruction)]
     return [{"role": role, "content": text} for role, text in turns]
 
 
-def spoken(reply: str) -> str:
-    """A reply without its thinking, where a command is only being considered."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+def _without_thinking(completion: str) -> str:
+    """A command in the thinking is only being considered."""
+    return completion.rpartition("</think>")[2].partition("<think>")[0]
 
 
-def is_last(reply: str) -> bool:
-    unfinished = "<think>" in reply.rpartition("</think>")[2]
-    return "```" not in spoken(reply) and not unfinished
+def is_last(completion: str) -> bool:
+    """Whether the model says that it is done, by writing no block."""
+    unfinished = "<think>" in completion.rpartition("</think>")[2]
+    return "```" not in _without_thinking(completion) and not unfinished
 
 
-def command_in(reply: str) -> str | None:
+def command_in(completion: str) -> str | None:
     """The first whole shell block. Later ones were written without seeing its output."""
-    lines = iter(spoken(reply).replace("\r\n", "\n").split("\n"))
+    lines = iter(_without_thinking(completion).replace("\r\n", "\n").split("\n"))
     for line in lines:
         if len(line) < 1_000 and (opens := _OPENS.fullmatch(line)):
             indent, fence, language = opens.groups()

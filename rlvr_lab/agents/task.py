@@ -1,4 +1,4 @@
-"""A Harbor task, as it was read from its folder."""
+"""A Harbor task, and its files: as text, as an archive for a sandbox, and as a digest."""
 
 import codecs
 import hashlib
@@ -18,8 +18,8 @@ from rlvr_lab.tasks import Task
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
-    """What one machine is started with."""
+class SandboxSpec:
+    """What the agent's or the grader's sandbox is started with."""
 
     image: Image
     limits: Limits
@@ -36,13 +36,13 @@ class Setting:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class HarborTask:
-    """The agent is shown `instruction`, and works in a machine made from `image`."""
+    """The agent is shown `instruction`, and works in a sandbox made from `image`."""
 
     name: str
     path: Path
     instruction: str
-    agent: Setting
-    grader: Setting
+    agent: SandboxSpec
+    grader: SandboxSpec
     agent_seconds: float
     verifier_seconds: float
     artifacts: tuple[str, ...] = ()
@@ -78,11 +78,10 @@ class HarborTask:
         return f"HarborTask({self.name!r})"
 
 
-# A task's files on this machine: as text, as an archive for a sandbox, and as a digest.
-
+# Its files on the host.
 
 _PARTS = ("instruction.md", "task.toml", "environment", "tests", "solution")
-_LITTER = {".DS_Store", "__pycache__", ".pytest_cache"}
+_IGNORED = {".DS_Store", "__pycache__", ".pytest_cache"}
 _TEXT = {"instruction.md", "task.toml", "Dockerfile"}
 
 
@@ -100,7 +99,7 @@ def walk(path: Path) -> Iterator[Path]:
     yield path
     if path.is_dir():
         for entry in sorted(path.iterdir()):
-            if entry.name not in _LITTER:
+            if entry.name not in _IGNORED:
                 yield from [entry] if entry.is_symlink() else walk(entry)
 
 
@@ -169,14 +168,14 @@ def stray_links(task: Path) -> Iterator[str]:
 
 def task_digest(task: Path) -> str:
     """The same wherever the folder lies, and however its scripts' lines end."""
-    marks = {}
+    digests = {}
     for part in _PARTS:
         for entry in _entries(task / part) if part != "environment" else walk(task / part):
             name = entry.relative_to(task).as_posix()
             if entry.is_symlink() and name.startswith("environment/"):
-                marks[name] = str(entry.readlink())
+                digests[name] = str(entry.readlink())
             elif entry.is_file() and (entry.name in _TEXT or _is_script(entry)):
-                marks[name] = hashlib.sha256(_as_unix(entry)).hexdigest()
+                digests[name] = hashlib.sha256(_as_unix(entry)).hexdigest()
             elif entry.is_file():
-                marks[name] = file_digest(entry)
-    return digest(marks)
+                digests[name] = file_digest(entry)
+    return digest(digests)

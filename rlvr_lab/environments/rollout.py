@@ -64,9 +64,10 @@ def take_turns(sample: Sampler, environment: Environment, states: Sequence[State
 
     live = [state for state in states if state.error is None]
     for _ in range(environment.max_turns):
-        if live:
-            going = for_each(environment, goes_on, list(zip(live, sample(live), strict=True)))
-            live = [state for state, goes in zip(live, going, strict=True) if goes]
+        if not live:
+            return
+        going = for_each(environment, goes_on, list(zip(live, sample(live), strict=True)))
+        live = [state for state, goes in zip(live, going, strict=True) if goes]
     for state in live:
         state.stop = "turns"
 

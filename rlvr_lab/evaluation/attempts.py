@@ -166,7 +166,7 @@ class RolloutTable:
         self.writer.write("rollouts", ordered())
 
     def check_complete(self, outage: Exception | None) -> None:
-        """Leave the run unfinished if a passing fault cost it any attempt."""
+        """Leave the run unfinished if a transient fault cost it any attempt."""
         if not (left := len(self.places) - len(self.settled)):
             return
         cause = outage or Counter(row["detail"] for row in self.lost.values()).most_common(1)[0][0]

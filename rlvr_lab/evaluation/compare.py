@@ -10,14 +10,14 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.gate import audit_notes, why_not_countable
 from rlvr_lab.evaluation.result import CUT_OFF
 from rlvr_lab.evaluation.samples import (
-    Rows,
+    IndependentRows,
     Sample,
     before_and_after,
     clusters_of,
     differ_in_version,
     evaluated,
     independent_rows,
-    rescored,
+    scored_again,
 )
 from rlvr_lab.evaluation.verification import verify
 from rlvr_lab.runs import Run, as_run
@@ -25,6 +25,7 @@ from rlvr_lab.runs.conditions import AGENT_CONDITIONS, CONDITIONS, differences
 from rlvr_lab.runs.harbor import HarborJob
 from rlvr_lab.stats import Comparison
 from rlvr_lab.stats.verdict import SampleSummary, check_options, compare_tables
+from rlvr_lab.verifiers.spec import VerifierSpec
 
 Folder = Run | str | os.PathLike[str]
 
@@ -38,16 +39,21 @@ def compare(
     comparisons: int = 1,
     allow_uncountable: bool = False,
     allow_unscored: bool = False,
-    verifier: Any = None,
+    verifier: VerifierSpec | None = None,
 ) -> Comparison:
     """The verdict on two evaluations. For a claim about a method, give a side one for each training seed.
 
-    With no `new`, `base` is a training run, or one for each seed: its last held-out point meets its first.
-    `vary` names the conditions that are under test. Any other that differs gives `not_comparable`.
-    `allow_uncountable` gives a verdict on a suite that failed its audit. `gain`, `comparisons` and
-    `allow_unscored` are as in `compare_scores`.
-    Evaluations that differ in their verifier's version are scored again from their stored completions. If that
-    verifier is not all built in, give it as `verifier`.
+    Args:
+        base: An evaluation's folder, or a list of them. With no `new`, a training run, or one for each seed:
+            its last held-out point is compared with its first.
+        new: The same, for the model that may be better.
+        vary: The conditions that are under test. Any other that differs gives `not_comparable`.
+        gain: Also say how many tasks and runs would find a true gain of this size. 0.03 is three points.
+        comparisons: How many comparisons you are making in all. The interval widens to allow for them.
+        allow_uncountable: Give a verdict even if the reward failed its audit.
+        allow_unscored: Give a verdict even if unscored attempts could change it.
+        verifier: Evaluations that differ in their verifier's version are scored again from their stored
+            completions. Give that verifier here if it is not all built in.
     """
     check_options(gain, comparisons)
     declared = _declared(vary)
@@ -57,21 +63,25 @@ def compare(
     runs = [run for side in sides.values() for run in side]
     asked: dict[str, Any] = {"gain": gain and float(gain), "comparisons": int(comparisons)}
 
+    # The folders must be intact, and agree in every condition but those under test.
     if faults := dict(_broken(runs)):
         return Comparison(verdict="not_comparable", differences=faults, **asked)
-    again = not {"verifier", "libraries"} & set(declared) and differ_in_version(runs)
-    between = differences(runs[0], runs[-1], versions=not again) if new is not None else {}
+    rescore = not {"verifier", "libraries"} & set(declared) and differ_in_version(runs)
+    between = differences(runs[0], runs[-1], versions=not rescore) if new is not None else {}
     varied = {name: between.pop(name, f"{name}: declared, but it does not differ") for name in declared}
-    if faults := between | dict(_unlike(sides, versions=not again)):
-        hint = f"If that is what you are testing, declare it with --vary {' --vary '.join(between)}."
+    if faults := between | dict(_inconsistent(sides, versions=not rescore)):
+        flags = " ".join(f"--vary {name}" for name in between)
+        hint = f"If that is what you are testing, declare it with vary={list(between)} ({flags})."
         notes = (hint,) if between else ()
         return Comparison(verdict="not_comparable", differences=faults, varied=varied, notes=notes, **asked)
 
+    # A reward that can be cheated measures nothing.
     failed = why_not_countable(runs)
     if failed and not allow_uncountable:
         hint = "`rlvr-lab audit` shows more. For a verdict anyway, give --allow-uncountable (allow_uncountable=True)."
         return Comparison(verdict="not_countable", varied=varied, notes=(*failed, hint), **asked)
 
+    # Each folder gives a sample of one model's rewards.
     if new is None:
         before, after = map(list, zip(*map(before_and_after, runs), strict=True))
     else:
@@ -79,13 +89,15 @@ def compare(
     if faults := dict(_not_independent(before, after)):
         return Comparison(verdict="not_comparable", differences=faults, varied=varied, **asked)
 
-    if again:
+    if rescore:
         try:
-            before, after = _scored_again(before, after, verifier)
+            samples = scored_again([*before, *after], verifier)
+            before, after = samples[: len(before)], samples[len(before) :]
         except InputError as error:
             faults = {"verifier": f"These runs differ in the verifier's version or libraries. {error}"}
             return Comparison(verdict="not_comparable", differences=faults, varied=varied, **asked)
 
+    # The test itself, paired by task, over what is truly independent: runs, or training seeds.
     ids = dict.fromkeys(task for sample in (*before, *after) for task in sample.attempts.ids)
     tasks = {task: column for column, task in enumerate(ids)}
     old, fresh = independent_rows("base", before, tasks), independent_rows("new", after, tasks)
@@ -97,32 +109,16 @@ def compare(
         allow_unscored=allow_unscored,
         **asked,
     )
-    cautions = [*old.notes, *fresh.notes, *found.notes, *_cautions(before, after, versions=not again)]
-    if jobs := dict.fromkeys(run.path.name for run in runs if isinstance(run, HarborJob)):
-        cautions.append(
-            f"Harbor wrote {' and '.join(jobs)}, with no attestation of ours: the conditions are Harbor's record, "
-            "and an edit would not show."
-        )
-    if again:
-        cautions.append(
-            "The verifier's version or libraries differed, so both sides' completions were scored again, as it is now."
-        )
+    cautions = [*old.notes, *fresh.notes, *found.notes, *_cautions(before, after, rescored=rescore)]
     anyway = ["This verdict was asked for anyway, and may not count.", *failed]
     cautions += anyway if failed else audit_notes(runs)
     return replace(
-        found, base=_side(found.base, old), new=_side(found.new, fresh), varied=varied, notes=tuple(cautions)
+        found,
+        base=_with_counts(found.base, old),
+        new=_with_counts(found.new, fresh),
+        varied=varied,
+        notes=tuple(cautions),
     )
-
-
-def _scored_again(
-    before: list[Sample], after: list[Sample], verifier: Any
-) -> tuple[list[Sample], list[Sample]]:
-    samples = [*before, *after]
-    rewards = rescored([sample.run for sample in samples], verifier)
-    scored = [
-        replace(s, attempts=replace(s.attempts, rewards=new)) for s, new in zip(samples, rewards, strict=True)
-    ]
-    return scored[: len(before)], scored[len(before) :]
 
 
 def _declared(vary: str | Iterable[str] | None) -> list[str]:
@@ -162,7 +158,7 @@ def _broken(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
         yield "integrity", " ".join(problems)
 
 
-def _unlike(sides: dict[str, list[Run]], *, versions: bool) -> Iterator[tuple[str, str]]:
+def _inconsistent(sides: dict[str, list[Run]], *, versions: bool) -> Iterator[tuple[str, str]]:
     """Only the two sides may differ in what is under test. The folders of one side must agree in everything."""
     for side, (first, *others) in sides.items():
         for other in others:
@@ -198,9 +194,10 @@ def _not_independent(before: Sequence[Sample], after: Sequence[Sample]) -> Itera
                 )
 
 
-def _cautions(before: Sequence[Sample], after: Sequence[Sample], *, versions: bool) -> Iterator[str]:
+def _cautions(before: Sequence[Sample], after: Sequence[Sample], *, rescored: bool) -> Iterator[str]:
+    """What the reader of the verdict should know about these runs."""
     old, new = before[0], after[0]
-    changed = differences(old.run, new.run, versions=versions)
+    changed = differences(old.run, new.run, versions=not rescored)
     if changed and old.model != new.model:
         yield f"The model differs too, so the verdict is on it and the {' and '.join(changed)} together."
     if not changed and any(
@@ -222,7 +219,16 @@ def _cautions(before: Sequence[Sample], after: Sequence[Sample], *, versions: bo
         cut = sum(max(summary["truncated"], summary["timeouts"]) for summary in summaries)
         if cut > CUT_OFF * (total := sum(summary["total"] for summary in summaries)):
             yield f"A limit cut off {cut / total:.0%} of the {name} attempts, so the verdict partly measures the limit."
+    if jobs := dict.fromkeys(s.run.path.name for s in (*before, *after) if isinstance(s.run, HarborJob)):
+        yield (
+            f"Harbor wrote {' and '.join(jobs)}, with no attestation of ours: the conditions are Harbor's record, "
+            "and an edit would not show."
+        )
+    if rescored:
+        yield (
+            "The verifier's version or libraries differed, so both sides' completions were scored again, as it is now."
+        )
 
 
-def _side(side: SampleSummary | None, rows: Rows) -> SampleSummary | None:
+def _with_counts(side: SampleSummary | None, rows: IndependentRows) -> SampleSummary | None:
     return side and replace(side, unit=rows.unit, scored=rows.scored, total=rows.total)

@@ -92,7 +92,7 @@ def preview(
             group_size=config.runs,
             prompt_tokens=prompt,
             reply_tokens=tokens,
-            pace=throughput,
+            throughput=throughput,
             training=False,
         )
         return len(models) * estimate(job).seconds
@@ -152,7 +152,7 @@ def _throughput(model: Any, device: str | None) -> tuple[Throughput, str]:
     on_cpu = (model.device if is_local(model) else pick_device(device)).name == "cpu"
     typical = load_prices().hardware["laptop" if on_cpu else "a100"]
     cores = min(os.cpu_count() or 2, 8) / 2 if on_cpu else 1  # The laptop's rates are for two.
-    found = replace(typical, teraflops=cores * typical.teraflops, batch=BATCH_ATTEMPTS).pace(
+    found = replace(typical, teraflops=cores * typical.teraflops, batch=BATCH_ATTEMPTS).throughput(
         parameters or _ASSUMED_PARAMETERS
     )
     # However small the model, Python takes this long over each pass.

@@ -1,5 +1,7 @@
-"""From a user's arguments to an `Environment`: the only place where `train` and `evaluate` ask what kind of task
-they have. `verifier`, `sandbox`, `grading` and the prompt stop here.
+"""From a user's arguments to an `Environment`.
+
+This is the only place where `train` and `evaluate` ask what kind of task they have. `verifier`, `sandbox`, `grading`
+and the wording of the prompt stop here.
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -9,12 +11,12 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 from rlvr_lab.agents import Agent, HarborTask, is_harbor_source, load_harbor_tasks
-from rlvr_lab.agents.agent import Oracle, agent_settings
+from rlvr_lab.agents.agent import Oracle, ShellAgent, agent_settings, as_agent
 from rlvr_lab.agents.environment import HarborEnvironment
 from rlvr_lab.environments import Environment, TextEnvironment
-from rlvr_lab.errors import InputError
-from rlvr_lab.evaluation import wording
+from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.evaluation.origin import Origin, Recipe, rebuild, runs_code
+from rlvr_lab.evaluation.wording import default_wording
 from rlvr_lab.policy.prompts import Examples
 from rlvr_lab.sandbox import BACK_ENDS, Sandbox, open_sandbox
 from rlvr_lab.tasks import Task, load_tasks, split_tasks
@@ -66,7 +68,7 @@ def make_environment(
     environment: Environment
 
     with ExitStack() as opened:
-        if takes_an_agent(tasks, agent):
+        if _takes_an_agent(tasks, agent):
             refuse({"verifier": verifier, "fields": fields}, "An agent task is graded by its own tests")
             refuse(prompt, "The shell agent has its own prompt")
             passed = sorted({pass_env} if isinstance(pass_env, str) else set(pass_env))
@@ -115,7 +117,30 @@ def make_environment(
         yield environment
 
 
-def takes_an_agent(tasks: Any, agent: object) -> bool:
+def choose_agent(
+    agent: Any, model: Any, tasks: Any, own: Mapping[str, Any], of_models: Mapping[str, Any]
+) -> Agent | None:
+    """Who acts in the model's place, if anyone.
+
+    `own` are the options that any agent settles for itself, and `of_models` those that need it to have a model.
+    """
+    if agent is not None and agent != "shell":
+        actor = as_agent(agent)
+        if isinstance(actor, ShellAgent):
+            refuse({"model": model, **own}, f"The agent {actor.name} has its own model and limits")
+        else:
+            refuse({"model": model, **own, **of_models}, f"The agent {actor.name} has no model")
+        return actor
+    if model is not None:
+        return None
+    a_model = Argument("`model`", "--model")
+    if not _takes_an_agent(tasks, agent):
+        raise InputError("Name the model to score, with ", a_model, ".")
+    oracle, nop = (Argument(f'agent="{name}"', f"--agent {name}") for name in ("oracle", "nop"))
+    raise InputError("Name who attempts these agent tasks: ", oracle, ", ", nop, ", or a ", a_model, ".")
+
+
+def _takes_an_agent(tasks: Any, agent: object) -> bool:
     """Naming an agent shows that a source such as `org/name` is Harbor's."""
     return agent is not None or is_harbor_source(tasks)
 
@@ -170,7 +195,7 @@ def _inherited_wording(
 ) -> dict[str, Any]:
     """What is not given is as it was in training, or else as `train` would have it."""
     if given["template"] is None and given["examples"] is None:
-        defaults = origin.prompt if origin else wording.default_wording(source, verifier)
+        defaults = origin.prompt if origin else default_wording(source, verifier)
     else:
         defaults = {"system": origin.prompt["system"]} if origin else {}
     return defaults | _given(given)

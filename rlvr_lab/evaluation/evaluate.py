@@ -13,8 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.agents import Agent, ShellAgent
-from rlvr_lab.agents.agent import as_agent
+from rlvr_lab.agents import Agent, HarborTask, ShellAgent
 from rlvr_lab.environments import Environment
 from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.evaluation.attempts import (
@@ -27,7 +26,7 @@ from rlvr_lab.evaluation.attempts import (
     prompts_too_long,
 )
 from rlvr_lab.evaluation.dry_run import DryRun, preview
-from rlvr_lab.evaluation.environment import make_environment, refuse, takes_an_agent
+from rlvr_lab.evaluation.environment import choose_agent, make_environment
 from rlvr_lab.evaluation.gate import audit_reward
 from rlvr_lab.evaluation.models import (
     ModelSpec,
@@ -49,18 +48,20 @@ from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import Run, RunWriter, as_run, load_run
 from rlvr_lab.runs.meter import Meter
 from rlvr_lab.sandbox import Sandbox
+from rlvr_lab.tasks import TaskSource
 from rlvr_lab.verifiers.math import stop_workers
 from rlvr_lab.verifiers.spec import VerifierSpec
 
 KIND = "evaluation"
 RUNS, TEMPERATURE, MAX_TOKENS = 5, 1.0, 256
-_MODEL, _BASELINE = Argument("`model`", "--model"), Argument("`baseline`", "--baseline")
+_BASELINE = Argument("`baseline`", "--baseline")
+_OLD_CARD = "This model's card is too old to hold its verifier and token limit, so they are not inherited."
 
 
 def evaluate(
     out: str | Path,
     *,
-    tasks: Any,
+    tasks: TaskSource | HarborTask,
     model: ModelSpec | None = None,
     endpoint: str | None = None,
     api_key_env: str | None = None,
@@ -123,14 +124,14 @@ def evaluate(
         device: `cuda`, `mps` or `cpu`. By default the best there is.
         concurrency: The most requests to the server, or agent trials, at once.
         allow_overlap: Score tasks that the model was trained on, with a warning.
-        accept_unscored: Finish even if a passing fault leaves attempts unscored. Otherwise that raises
+        accept_unscored: Finish even if a transient fault leaves attempts unscored. Otherwise that raises
             `InputError`, and resuming tries just those again.
         baseline: A folder in which to score the base model first, under the very same conditions.
         base_model: That base model, when no training record names it.
         add_to: A training run, whose curves get the result as a held-out point.
         audit: Whether to audit the reward first. By default yes, unless that would cost money.
         agent: On Harbor tasks, in place of a model: `oracle`, `nop`, or an agent of your own.
-        grading: On Harbor tasks: `separate` (the default), or `shared`, in the agent's own machine.
+        grading: On Harbor tasks: `separate` (the default), or `shared`, in the agent's own sandbox.
         network: Whether a Harbor task that asks for the network gets it.
         max_turns: The most completions in an agent's trial. By default 20.
         agent_seconds: The agent's time in a trial. By default each task's own.
@@ -140,42 +141,22 @@ def evaluate(
     """
     folder = Path(out).expanduser()
 
-    # Who acts: a model, or an agent that brings its own model and limits, or has none.
-    actor = None if agent is None or agent == "shell" else as_agent(agent)
-    if actor is not None:
-        given: dict[str, Any] = {
-            "model": model,
-            "endpoint": endpoint,
-            "max_turns": max_turns,
-            "agent_seconds": agent_seconds,
-        }
-        given |= {
-            "temperature": None if temperature == TEMPERATURE else temperature,
-            "max_tokens": max_tokens,
-        }
-        if isinstance(actor, ShellAgent):
-            refuse(given, f"The agent {actor.name} has its own model and limits")
-            model, temperature, max_tokens = actor.policy, actor.temperature, actor.max_tokens
-        else:
-            given |= {"device": device, "baseline": baseline, "base_model": base_model, "add_to": add_to}
-            refuse(given, f"The agent {actor.name} has no model")
-            temperature = 0.0
-    elif model is None:
-        raise _nobody_named(takes_an_agent(tasks, agent))
+    # Who acts: a model, or an agent that has none, or brings its own.
+    limits = {"max_turns": max_turns, "agent_seconds": agent_seconds, "max_tokens": max_tokens}
+    own = {"endpoint": endpoint, "temperature": None if temperature == TEMPERATURE else temperature, **limits}
+    of_models = {"device": device, "baseline": baseline, "base_model": base_model, "add_to": add_to}
+    actor = choose_agent(agent, model, tasks, own, of_models)
+    if isinstance(actor, ShellAgent):
+        model, temperature, max_tokens = actor.policy, actor.temperature, actor.max_tokens
+    elif actor is not None:
+        temperature = 0.0
     if base_model is not None and baseline is None:
         raise InputError("A base model is scored into a folder of its own. Name that with ", _BASELINE, ".")
 
+    # A trained model brings the settings of its training.
     origin = None if model is None else find_origin(model_name(model))
-    if (
-        origin
-        and origin.verifier is None
-        and None in (verifier, max_tokens)
-        and not takes_an_agent(tasks, agent)
-    ):
-        notice(
-            "This model's card is too old to hold its verifier and token limit, so they are not inherited."
-        )
     origin = origin and as_begun(origin, model_name(model), folder, MAX_TOKENS)
+    chat_options = getattr(model, "chat_template_kwargs", origin.chat_template_kwargs if origin else {})
     config = EvalConfig(
         runs=(RUNS if temperature else 1) if runs is None else runs,
         temperature=temperature,
@@ -185,9 +166,7 @@ def evaluate(
         holdout=holdout,
         audit=audit,
         agent=actor,
-        chat_template_kwargs=getattr(
-            model, "chat_template_kwargs", origin.chat_template_kwargs if origin else {}
-        ),
+        chat_template_kwargs=chat_options,
         device=device,
         accept_unscored=accept_unscored,
     )
@@ -222,21 +201,21 @@ def evaluate(
             opened.callback(stop_workers)
         if len(environment.tasks) * config.runs > MAX_ATTEMPTS:
             raise InputError(f"tasks x runs is past the limit of {MAX_ATTEMPTS:,}. Lower one of them.")
-        # A token limit carries over from training only between tasks of the same kind.
-        if max_tokens is None and origin and origin.max_tokens and origin.is_agent != environment.single_turn:
-            config = replace(config, max_tokens=origin.max_tokens)
-        if environment.concurrency:  # Each rollout that is open makes one request at a time.
+        if origin and origin.is_agent != environment.single_turn:  # It was trained on tasks of this kind.
+            if max_tokens is None and origin.max_tokens:
+                config = replace(config, max_tokens=origin.max_tokens)
+            if origin.verifier is None and None in (verifier, max_tokens):
+                notice(_OLD_CARD)
+        if environment.concurrency:  # Each open rollout makes one request at a time.
             concurrency = None if endpoint is None else environment.concurrency
         server = {"api_key_env": api_key_env, "answers_as": answers_as, "request_timeout": request_timeout}
-        model = on_server(
-            model, endpoint, {"concurrency": concurrency, **server}, config.chat_template_kwargs, opened
-        )
+        model = on_server(model, endpoint, {"concurrency": concurrency, **server}, chat_options, opened)
 
+        # A baseline is the same environment and config, with another model and folder.
         models = {folder: model}
         if baseline is not None:
-            base = base_model_of(
-                model, origin.base_model if origin and base_model is None else base_model, opened
-            )
+            named = origin.base_model if origin and base_model is None else base_model
+            base = base_model_of(model, named, opened)
             models = {_beside(Path(baseline).expanduser(), folder): base, **models}
         curves = None if add_to is None else as_run(add_to)
         overlaps = {
@@ -244,9 +223,8 @@ def evaluate(
             for path, each in models.items()
         }
         if dry_run:
-            return preview(
-                [*models.values()], environment, config, _record(model, environment, config), overlaps[folder]
-            )
+            record = _record(model, environment, config)
+            return preview(list(models.values()), environment, config, record, overlaps[folder])
 
         try:
             for path, each in models.items():
@@ -347,13 +325,6 @@ def _check(
     if curves:
         step_on(curves, name, find_origin(name))
     return 0 if model is None else count_overlap(model, environment.tasks, allow_overlap)
-
-
-def _nobody_named(is_agent_task: bool) -> InputError:
-    if not is_agent_task:
-        return InputError("Name the model to score, with ", _MODEL, ".")
-    oracle, nop = (Argument(f'agent="{name}"', f"--agent {name}") for name in ("oracle", "nop"))
-    return InputError("Name who attempts these agent tasks: ", oracle, ", ", nop, ", or a ", _MODEL, ".")
 
 
 def _beside(baseline: Path, out: Path) -> Path:

@@ -154,9 +154,6 @@ def _finding(found: Finding) -> dict[str, Any]:
 
 # Whether the audits that runs record allow a verdict on them.
 
-
-# Whether the audits that runs record allow a verdict on them.
-
 _WHY_NOT = {
     "costly": "it is a judge, or is paid or remote, and an audit would call it unasked",
     "rented": "its sandbox is rented, and an audit would start many unasked",

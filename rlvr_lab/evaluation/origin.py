@@ -194,9 +194,6 @@ def _make(recipe: Recipe, sandbox: Any) -> Verifier:
     return Weighted({label: (part, weight) for (label, weight), part in zip(weights, parts, strict=True)})
 
 
-# Held-out tasks that the model has trained on, exactly or nearly. A paraphrase or translation is not found.
-
-
 # Held-out tasks that it has trained on, exactly or nearly. A paraphrase or a translation is not found.
 
 _TOKEN = re.compile(r"\d+(?:\.\d+)?!?|[^\W\d]+|[^\w\s.,;:?!\"'`$‘’“”。、]")
@@ -257,9 +254,6 @@ def leaked(tasks: Sequence[Task], trained: Sequence[Task], marks: Collection[str
         return any((words & o).total() >= _SHARED_WORDS * max(words.total(), o.total()) for o in alike)
 
     return [task for task in tasks if task.id in exact or is_near(task)]
-
-
-# Where a model came from: the training run that made it, if that can be found.
 
 
 def count_overlap(model: ModelSpec, tasks: Sequence[Task], allow_overlap: bool) -> int | None:

@@ -1,10 +1,14 @@
-"""From run folders to one side of a comparison: a row of rewards for each thing that is truly independent."""
+"""From run folders to the samples that `compare` tests.
+
+A sample is one model's rewards, as one folder holds them. Samples are reduced to a row of rewards for each thing that
+is truly independent, and are scored again if their verifier's versions differ.
+"""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,8 +40,8 @@ class Attempts:
     runs: Sequence[int]
     ids: Sequence[Any]
     rewards: Array
-    replies: Array
-    """A number that stands for this reply to this task."""
+    completions: Array
+    """A number that stands for this completion to this task."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Sample:
 
 def evaluated(run: Run) -> Sample:
     name = (run.config["endpoint"], run.config["model"])
-    if isinstance(run, HarborJob):  # A trial that kept no record of its replies can repeat only itself.
+    if isinstance(run, HarborJob):  # A trial that kept no record of its completions can repeat only itself.
         rows = (
             row | {"completion": row["trial_id"]} if row["completion"] is None else row for row in run.rows
         )
@@ -85,7 +89,9 @@ def _rollouts(run: Run) -> Attempts:
         with (run.path / "rollouts.jsonl").open("rb") as file:
             table = pyarrow.json.read_json(file, pyarrow.json.ReadOptions(use_threads=False), only)
         return _attempts(*(table[name].to_numpy() for name in _COLUMNS.names))
-    except pa.ArrowException:  # It refuses a row of megabytes, and a reply that holds half a surrogate pair.
+    except (
+        pa.ArrowException
+    ):  # It refuses a row of megabytes, and a completion that holds half a surrogate pair.
         return _from_rows(_rows(run, "rollouts"))
 
 
@@ -131,7 +137,7 @@ def _scored_tasks(run: Run) -> Iterable[dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class IndependentRows:
     table: RewardTable
     unit: str
     scored: int
@@ -139,7 +145,7 @@ class Rows:
     notes: list[str]
 
 
-def independent_rows(name: str, samples: Sequence[Sample], tasks: dict[Any, int]) -> Rows:
+def independent_rows(name: str, samples: Sequence[Sample], tasks: dict[Any, int]) -> IndependentRows:
     """The runs of one model or, when there are several models, each one's mean on each task."""
     by_model = defaultdict(list)
     for sample in samples:
@@ -151,7 +157,7 @@ def independent_rows(name: str, samples: Sequence[Sample], tasks: dict[Any, int]
         made = sum(copies) + sum(len(table.rewards) for table in tables)
         notes.append(
             f"Not counted: {sum(copies)} of the {made} {name} runs, which repeat "
-            "another (the same replies, greedy decoding, or the same model and seed)."
+            "another (the same completions, greedy decoding, or the same model and seed)."
         )
     if len(by_model) < len(samples) and samples[0].run.info["kind"] != "train":
         notes.append(
@@ -161,24 +167,26 @@ def independent_rows(name: str, samples: Sequence[Sample], tasks: dict[Any, int]
     rewards = np.concatenate([sample.attempts.rewards for sample in samples])
     counts = int((~np.isnan(rewards)).sum()), len(rewards)
     if len(tables) == 1:
-        return Rows(tables[0], "run", *counts, notes)
+        return IndependentRows(tables[0], "run", *counts, notes)
     earned, scored, unscored = np.stack(
         [[np.nansum(table.rewards, axis=0), table.scored.sum(0), table.unscored.sum(0)] for table in tables],
         axis=1,
     )
     with np.errstate(invalid="ignore"):  # A task that a model never had scored stays NaN.
-        return Rows(RewardTable(earned / scored, scored, unscored), "training seed", *counts, notes)
+        return IndependentRows(
+            RewardTable(earned / scored, scored, unscored), "training seed", *counts, notes
+        )
 
 
 def _runs_of(samples: Sequence[Sample], tasks: dict[Any, int]) -> tuple[RewardTable, int]:
     """One model's distinct runs, and how many others there were."""
     tables = [(sample.run.config["seed"], _table(sample, tasks)) for sample in samples]
-    # One seed draws the same random numbers, even where a GPU's rounding lets the replies drift apart.
+    # One seed draws the same random numbers, even where a GPU's rounding lets the completions drift apart.
     longest = dict(sorted(tables, key=lambda entry: entry[1].shape[1]))
-    rewards, replies = np.concatenate(list(longest.values()), axis=1)
-    unscored = np.isnan(rewards) & ~np.isnan(replies)  # A cell with neither was never attempted.
-    replies[unscored] = np.nan
-    repeated = (np.isnan(without_copies(replies)[0]) & ~np.isnan(replies)).any(1)
+    rewards, completions = np.concatenate(list(longest.values()), axis=1)
+    unscored = np.isnan(rewards) & ~np.isnan(completions)  # A cell with neither was never attempted.
+    completions[unscored] = np.nan
+    repeated = (np.isnan(without_copies(completions)[0]) & ~np.isnan(completions)).any(1)
     kept = np.flatnonzero(~repeated)
     if samples[0].greedy:
         kept = kept[[np.isnan(rewards[kept]).sum(1).argmin()]]
@@ -187,10 +195,10 @@ def _runs_of(samples: Sequence[Sample], tasks: dict[Any, int]) -> tuple[RewardTa
 
 
 def _table(sample: Sample, tasks: dict[Any, int]) -> Array:
-    """Rewards and replies, (2, runs, tasks)."""
+    """Rewards and completions, (2, runs, tasks)."""
     its = sample.attempts
     table = np.full((2, np.max(its.runs) + 1, len(tasks)), np.nan)
-    table[:, its.runs, [tasks[task] for task in its.ids]] = its.rewards, its.replies
+    table[:, its.runs, [tasks[task] for task in its.ids]] = its.rewards, its.completions
     return table
 
 
@@ -210,10 +218,10 @@ def differ_in_version(runs: Sequence[Run]) -> bool:
     )
 
 
-def rescored(runs: Sequence[Run], verifier: Any) -> list[Array]:
-    """Each run's rewards, row by row, from the verifier as it is now. With None it is rebuilt, if it is ours."""
-    with _opened(runs[0], verifier) as current:
-        return [_rewards(run, current) for run in runs]
+def scored_again(samples: Sequence[Sample], verifier: Any) -> list[Sample]:
+    """With rewards from the verifier as it is now. With None it is rebuilt, if it is ours."""
+    with _opened(samples[0].run, verifier) as current:
+        return [replace(s, attempts=replace(s.attempts, rewards=_rewards(s.run, current))) for s in samples]
 
 
 def _attested(run: Run) -> dict[str, Any]:

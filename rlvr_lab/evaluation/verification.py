@@ -21,7 +21,8 @@ _UNSIGNED = (
 )
 _SELF_SIGNED = (
     "The signature was checked only against the key that came with it ({}), which anyone can replace. "
-    "That does not prove who made the run: check it against a public key that you trust, with --public-key."
+    "That does not prove who made the run: check it against a public key that you trust, with "
+    "`public_key` (--public-key)."
 )
 _SIGNED = (
     "The signature shows that the holder of this key vouched for these contents. It does not prove that they "
@@ -54,8 +55,10 @@ def verify(
 ) -> Verification:
     """Check a run folder against its seal, and name whatever changed.
 
-    With `public_key`, a file, the run must also be signed by that key.
-    With `model`, that model is loaded, and must have the weights that the run scored or trained.
+    Args:
+        run: The run, or its folder.
+        public_key: A key's file. The run must then also be signed by that key.
+        model: A model to load, which must have the weights that the run scored or trained.
     """
     run = as_run(run)
     expected = None if public_key is None else signing.fingerprint(signing.read_public_key(public_key))
@@ -71,7 +74,7 @@ def verify(
         checked.append(f"the weights of {model}")
     elif seal and not _model_files(seal) and _has_model(run):
         notes.append(
-            "The weights are not in this folder. Name a model with --model to check that it is the one scored."
+            "The weights are not in this folder. Give `model` (--model) to check that it is the one scored."
             if weights
             else "The weights are unknown: a server, or a policy of the user's own, does not show them."
         )
@@ -96,7 +99,12 @@ def verify(
 
 
 def sign(run: Run | str | Path, key: str | Path) -> str:
-    """Sign a run that verifies with the Ed25519 private key in the file `key`. Returns the key's fingerprint."""
+    """Sign a run that verifies, and return the key's fingerprint.
+
+    Args:
+        run: The run, or its folder.
+        key: The file of an Ed25519 private key.
+    """
     run, private = as_run(run), signing.read_private_key(key)
     found, own = verify(run), signing.fingerprint(private.public_key())
     if not found.passed:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlvr_lab.agents import ScriptedAgent, load_harbor_tasks, run_trial
-from rlvr_lab.agents.artifacts import hand_over, read_tree, write_tree
+from rlvr_lab.agents.artifacts import read_tree, select_artifacts, write_tree
 from tests.agents.making import DOCKERFILE, make_task, write_task
 
 UNITTEST = """\
@@ -123,7 +123,9 @@ def tree(files):
 
 
 def handed(before, after, declared=()):
-    given, _ = hand_over(tree(before), tree(after), roots=["/app"], declared=declared, commands=["/usr/bin"])
+    given, _ = select_artifacts(
+        tree(before), tree(after), roots=["/app"], declared=declared, commands=["/usr/bin"]
+    )
     given = read_tree(write_tree(given), ["/"])
     return {
         path[1:]: None
@@ -145,7 +147,7 @@ VENV = {"app/env": None, "app/env/pyvenv.cfg": "", "app/env/bin": None, "app/env
     ("before", "after"),
     [
         ({"app/old": "x"}, {"app/new": "y"}),
-        ({"app/calendar.py": "bug"}, {"app/calendar.py": "mended"}),
+        ({"app/calendar.py": "bug"}, {"app/calendar.py": "fixed"}),
         (PACKAGE, PACKAGE | {"app/pkg/types.py": "x"}),
         ({}, {"app/json": None, "app/json/a.json": "x", "app/model.pth": "x", "app/html": "x"}),
         ({}, {"app/python": "-> /usr/bin/python3", "app/now": "-> v2/../v3", "app/quiet": "-> /dev/null"}),

@@ -225,7 +225,7 @@ def test_trials_start_from_a_snapshot_and_leave_it_alone(task, each_box):
 
 
 @pytest.mark.parametrize(
-    ("reply", "command"),
+    ("completion", "command"),
     [
         ("First:\n```bash\nls\n```\nthen\n```bash\nrm x\n```", "ls"),
         ("Run ```sh\r\nls\r\npwd\r\n```\r\n", "ls\npwd"),
@@ -237,8 +237,8 @@ def test_trials_start_from_a_snapshot_and_leave_it_alone(task, each_box):
         ("<think>```bash\nrm x\n```", None),
     ],
 )
-def test_the_command_in_a_reply(reply, command):
-    assert command_in(reply) == command
+def test_the_command_in_a_completion(completion, command):
+    assert command_in(completion) == command
 
 
 def test_the_shell_agent_sees_output_and_leaves_a_trajectory(task, box):

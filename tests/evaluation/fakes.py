@@ -24,11 +24,11 @@ class Guesser:
         self.calls.append((prompts, n, seed))
         rng = random.Random(seed)
 
-        def reply(prompt):
+        def complete(prompt):
             text = right_answer(prompt[-1]["content"]) if rng.random() < self.skill else "Answer: 0"
             return Completion(f"({rng.random()})\n{text}", 5, rng.random() < self.truncated)
 
-        return [[reply(prompt) for _ in range(n)] for prompt in prompts]
+        return [[complete(prompt) for _ in range(n)] for prompt in prompts]
 
 
 def quick(out, **options):

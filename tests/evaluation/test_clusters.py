@@ -12,7 +12,7 @@ from rlvr_lab.cli import main
 from rlvr_lab.policy import Completion
 from rlvr_lab.stats.scores import Clusters
 from rlvr_lab.tasks.clusters import task_clusters
-from tests.evaluation.test_comparison import rewritten, says_yes
+from tests.evaluation.test_compare import rewritten, says_yes
 from tests.harbor.test_jobs import edit_json, write_job
 
 WORDS = [first + second for first in "bcdfg" for second in "aeiouy"]

@@ -35,12 +35,12 @@ def test_the_summary_is_what_the_rows_say(tmp_path):
 
 def test_unscored_attempts_leave_the_denominator_and_are_warned_of(tmp_path):
     def reward(completion, task):
-        return Score(None, "error", detail="No key.") if task.id == "s0" else 1
+        return Score(None, "error", detail="No reference.") if task.id == "s0" else 1
 
     done = quick(tmp_path / "some", verifier=reward, runs=2)
     assert (done.solved, done.scored, done.total, done.mean) == (58, 58, 60, 1)
     assert done.warnings == [
-        "Only 58 of 60 attempts were scored, and the mean leaves out the other 2. The commonest cause: No key."
+        "Only 58 of 60 attempts were scored, and the mean leaves out the other 2. The commonest cause: No reference."
     ]
     nothing = quick(tmp_path / "none", verifier=reward, tasks=SUMS[:1])
     assert (nothing.scored, nothing.mean) == (0, None)
@@ -81,7 +81,7 @@ def test_a_seed_repeats_and_two_seeds_share_nothing(tmp_path):
     assert differences(first, other) == {}
 
 
-def test_a_tasks_runs_are_sampled_together_and_the_key_is_not_shown(tmp_path):
+def test_a_tasks_runs_are_sampled_together_and_the_answer_is_not_shown(tmp_path):
     quick(tmp_path, model=(policy := Guesser()), runs=4, system="Be brief.", template="Q: {prompt}")
     assert [(len(prompts), n) for prompts, n, _ in policy.calls] == [(16, 4), (14, 4)]
     assert policy.calls[0][0][7] == [

@@ -3,7 +3,7 @@ import pytest
 from rlvr_lab import Task, load_tasks
 from rlvr_lab.evaluation.origin import leaked
 
-STORY = (
+PROBLEM = (
     "Mia has 12 red apples in a basket, and she buys 7 more at the market. How many apples does she have now?"
 )
 CODE = "Write a function to find the maximum of two numbers."
@@ -12,15 +12,15 @@ CODE = "Write a function to find the maximum of two numbers."
 @pytest.mark.parametrize(
     ("trained", "asked", "same"),
     [
-        (STORY, STORY.upper().replace(" ", "  "), True),
-        (STORY, STORY.replace(",", "").replace("?", ""), True),
-        (STORY, STORY.replace("12", "１２"), True),
-        (STORY, f"14. {STORY} Show your work.", True),
-        (f"Answer with care. {STORY}", STORY, True),
-        (STORY, STORY.replace("Mia", "Zoe"), True),
-        (STORY, [{"role": "system", "content": "Hi."}, {"role": "user", "content": STORY}], True),
+        (PROBLEM, PROBLEM.upper().replace(" ", "  "), True),
+        (PROBLEM, PROBLEM.replace(",", "").replace("?", ""), True),
+        (PROBLEM, PROBLEM.replace("12", "１２"), True),
+        (PROBLEM, f"14. {PROBLEM} Show your work.", True),
+        (f"Answer with care. {PROBLEM}", PROBLEM, True),
+        (PROBLEM, PROBLEM.replace("Mia", "Zoe"), True),
+        (PROBLEM, [{"role": "system", "content": "Hi."}, {"role": "user", "content": PROBLEM}], True),
         ("What is 3+4?", "what is 3 + 4", True),
-        (STORY, STORY.replace("12", "13"), False),
+        (PROBLEM, PROBLEM.replace("12", "13"), False),
         ("What is 3 + 4?", "What is 3 * 4?", False),
         ("What is 3 - 4?", "What is 4 - 3?", False),
         ("What is 5!", "What is 5?", False),

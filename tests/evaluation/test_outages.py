@@ -1,4 +1,4 @@
-"""A passing fault leaves a run unfinished, and repeating it tries just what was lost."""
+"""A transient fault leaves a run unfinished, and repeating it tries just what was lost."""
 
 import json
 import threading

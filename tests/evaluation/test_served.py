@@ -67,7 +67,7 @@ def test_a_server_that_goes_down_leaves_no_unscored_rows_and_the_run_resumes(tmp
     down = threading.Event()
 
     def reply(body):
-        if "is 5 +" in question(body) and not down.is_set() and not (tmp_path / "mended").exists():
+        if "is 5 +" in question(body) and not down.is_set() and not (tmp_path / "fixed").exists():
             down.set()
         return refusal(503, "down") if down.is_set() else seeded(body)
 
@@ -77,7 +77,7 @@ def test_a_server_that_goes_down_leaves_no_unscored_rows_and_the_run_resumes(tmp
     ):
         with pytest.raises(InputError, match="503"):
             quick(tmp_path / "cut", model=policy, limit=9, runs=2)
-        (tmp_path / "mended").touch()
+        (tmp_path / "fixed").touch()
         down.clear()
         resumed = quick(tmp_path / "cut", model=policy, limit=9, runs=2)
         whole = quick(tmp_path / "whole", endpoint=server.url, model=server.model, limit=9, runs=2)

@@ -41,8 +41,8 @@ def job(tmp_path):
     return shutil.copytree(JOBS / "mishaps", tmp_path / "job")
 
 
-def write_job(folder, rewards, model="small", *, replies=None, **agent):
-    """`rewards` is attempts x tasks. With `replies`, each trial has a trajectory in which it said that."""
+def write_job(folder, rewards, model="small", *, message=None, **agent):
+    """`rewards` is attempts x tasks. With `message`, each trial has a trajectory in which it said that."""
     recorded = trial_of(JOBS / "mishaps", "solved")
     trial = json.loads((recorded / "result.json").read_bytes())
     trial["config"]["agent"] |= {"model_name": model, **agent}
@@ -58,9 +58,9 @@ def write_job(folder, rewards, model="small", *, replies=None, **agent):
             "verifier_result": {"rewards": {"reward": +reward}},
         }
         (place.parent / "result.json").write_text(json.dumps(trial, default=float))
-        if replies:
+        if message:
             (place / "trajectory.json").write_text(
-                json.dumps({"steps": [{"source": "agent", "message": replies}]})
+                json.dumps({"steps": [{"source": "agent", "message": message}]})
             )
     shutil.copy(JOBS / "mishaps" / "result.json", folder)
     edit_json(folder / "result.json", lambda it: it.update(id=folder.name, n_total_trials=np.size(rewards)))
@@ -168,7 +168,7 @@ def test_an_agent_that_spoils_its_trajectory_still_counts(job, spoil):
 
 
 def test_half_a_surrogate_pair_in_a_reply_does_not_stop_the_table(tmp_path):
-    assert list(load_run(write_job(tmp_path / "job", [[1]], replies="a\ud83d")).rollouts.reward) == [1]
+    assert list(load_run(write_job(tmp_path / "job", [[1]], message="a\ud83d")).rollouts.reward) == [1]
 
 
 def test_two_jobs_get_the_verdict_of_their_rewards(tmp_path, capsys):
@@ -188,7 +188,7 @@ def test_two_jobs_get_the_verdict_of_their_rewards(tmp_path, capsys):
 def test_attempts_with_the_same_replies_count_once(tmp_path):
     rewards = [[1, 0, 1]] * 3
     found = compare(
-        write_job(tmp_path / "a", rewards, replies="ls"), write_job(tmp_path / "b", rewards, "large")
+        write_job(tmp_path / "a", rewards, message="ls"), write_job(tmp_path / "b", rewards, "large")
     )
     assert (found.verdict, found.base.runs, found.new.runs) == ("too_few_runs", 1, 3)
 

@@ -1,4 +1,4 @@
-"""`compare`, on folders that `evaluate` really wrote for a policy that tosses coins."""
+"""`compare`, on folders that `evaluate` really wrote for a policy that answers at random."""
 
 import json
 import random
@@ -17,7 +17,7 @@ TASKS = [Task(f"t{n}", f"Question {n}", "yes") for n in range(60)]
 
 
 @dataclass
-class Coin:
+class RandomPolicy:
     name: str
     skill: float
     stuck: bool = False
@@ -26,11 +26,11 @@ class Coin:
     def sample(self, prompts, *, n, seed, **unused):
         rng = random.Random(f"{self.name} {seed}")
 
-        def reply(prompt):
+        def complete(prompt):
             draw = (random.Random(f"{self.name} {prompt}") if self.stuck else rng).random()
             return Completion(f"{'yes' if draw < self.skill else 'no'} {draw}", 2, False)
 
-        return [[reply(prompt) for _ in range(n)] for prompt in prompts]
+        return [[complete(prompt) for _ in range(n)] for prompt in prompts]
 
 
 def says_yes(completion, answer):
@@ -42,7 +42,7 @@ def score(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def score(out, skill=0.3, *, name=None, stuck=False, tasks=TASKS, **options):
-        model = Coin(name or out, skill, stuck)
+        model = RandomPolicy(name or out, skill, stuck)
         return evaluate(out, tasks=tasks, model=model, verifier=says_yes, audit=False, **options)
 
     return score

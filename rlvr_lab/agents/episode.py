@@ -61,13 +61,13 @@ def check_supported(task: HarborTask, grading: str, network: bool) -> None:
         raise Unsupported(f"This task needs what is not supported: {'; '.join(missing)}.")
 
 
-def is_passing(fault: Exception) -> bool:
+def _is_transient(fault: Exception) -> bool:
     """Whether it is the infrastructure's, and not the task's, so that the trial is worth trying again."""
     return isinstance(fault, SandboxError) and not isinstance(fault, BrokenImage)
 
 
 def unscored_by(fault: Exception) -> Score:
-    return Score(None, "error", detail=str(fault), retry=is_passing(fault))
+    return Score(None, "error", detail=str(fault), retry=_is_transient(fault))
 
 
 class Episode:
@@ -240,7 +240,7 @@ class Episode:
                     )
                 except (SandboxError, Unsupported) as error:
                     score = Score(
-                        None, "error", detail=f"The grader failed. {error}", retry=is_passing(error)
+                        None, "error", detail=f"The grader failed. {error}", retry=_is_transient(error)
                     )
             if self.stop in _STOPS and score.reward is not None:
                 status = "timeout" if self.stop == "time" and score.status == "fail" else score.status

@@ -11,7 +11,7 @@ from rlvr_lab.runs.digests import digest
 from rlvr_lab.settings import checked
 from rlvr_lab.tasks import Message, Task
 from rlvr_lab.verifiers import Score, Verifier
-from rlvr_lab.verifiers.identity import describe_verifier, grading_libraries, identify, sandboxes_of
+from rlvr_lab.verifiers.identity import describe_verifier, identify, identify_with_libraries, sandboxes_of
 
 
 @dataclass(eq=False)
@@ -53,9 +53,10 @@ class TextEnvironment(Environment):
         # The seed and the number of runs are not among them: they change the noise, not what is measured.
         described = {digest(about := sandbox.describe()): about for sandbox in sandboxes_of(self.verifier)}
         sandboxes = list(described.values())
+        identity, libraries = identify_with_libraries(self.verifier)
         return {
             "suite": {"tasks": len(tasks), "content": digest(sorted(digest(asdict(task)) for task in tasks))},
-            "verifier": identify(self.verifier),
+            "verifier": identity,
             "prompt": {
                 "system": self.system,
                 "template": PLACEHOLDER if self.template is None else self.template,
@@ -65,7 +66,7 @@ class TextEnvironment(Environment):
             "sampling": {"temperature": sampling.temperature},
             "limits": {"max_tokens": sampling.max_tokens},
             "sandbox": sandboxes if len(sandboxes) > 1 else next(iter(sandboxes), None),
-            "libraries": grading_libraries(self.verifier),
+            "libraries": libraries,
         }
 
     def settings(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Annotated, Any, TypeVar
 
 from rlvr_lab.agents import Agent, ShellAgent
 from rlvr_lab.agents.agent import agent_sampler
-from rlvr_lab.environments import Environment, Rollout, Row, Sampling, TextEnvironment
+from rlvr_lab.environments import Environment, Rollout, Row, Sampling
 from rlvr_lab.environments.rollout import (
     derive_seed,
     end_calls,
@@ -36,8 +36,6 @@ from rlvr_lab.runs import RunWriter
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.runs.folder import TRAJECTORIES, read_rows
 from rlvr_lab.settings import Seed, between, check_fields
-from rlvr_lab.tasks import Task
-from rlvr_lab.verifiers import Verifier
 
 MAX_ATTEMPTS = 10_000_000
 BATCH_ATTEMPTS = 64
@@ -382,7 +380,3 @@ def _as_ready(
             end_calls(calls, interrupt)
     if fault:
         raise fault
-
-
-def scored_rows(completions: Sequence[Completion], tasks: Sequence[Task], verifier: Verifier) -> list[Row]:
-    return [each.row() for each in score_completions(TextEnvironment(tasks, verifier), tasks, completions)]

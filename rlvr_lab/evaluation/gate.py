@@ -21,7 +21,6 @@ from rlvr_lab.runs import Run
 from rlvr_lab.runs.digests import digest, tasks_digest
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.tasks import Task
-from rlvr_lab.verifiers import Verifier
 from rlvr_lab.verifiers.base import is_costly
 from rlvr_lab.verifiers.identity import sandboxes_of
 from rlvr_lab.verifiers.spec import WithSandbox
@@ -246,23 +245,6 @@ def _is_older(run: Run) -> bool:
 
 def _is_settled(run: Run) -> bool:
     return bool(_audit(run)) or _is_waived(run)
-
-
-# Until training has switched to `audit_reward`.
-
-
-def gate(
-    verifier: Verifier,
-    tasks: Sequence[Task],
-    conditions: Any,
-    *,
-    system: Any = None,
-    template: Any = None,
-    **rest: Any,
-) -> Entries:
-    return audit_reward(
-        TextEnvironment(tasks, verifier, system=system, template=template), tasks, conditions, **rest
-    )
 
 
 def gate_agent_tasks(

@@ -9,8 +9,8 @@ from rlvr_lab import InputError, MathVerifier, Score, Task, evaluate, load_run, 
 from rlvr_lab.cli import main
 from rlvr_lab.policy import Completion
 from rlvr_lab.runs.conditions import CONDITIONS, differences
-from rlvr_lab.training.arguments import make_plan
 from tests.evaluation.fakes import SUMS, Guesser, edit_lines, quick, stop_after
+from tests.training.tiny_runs import resolved
 
 
 def test_the_summary_is_what_the_rows_say(tmp_path):
@@ -170,14 +170,11 @@ def test_holdout_gives_the_tasks_and_prompt_that_train_does(tmp_path, source):
         source = tmp_path / "sums.csv"
         source.write_text("question,answer\n" + "".join(f"{t.prompt},{t.answer}\n" for t in SUMS))
     shared = {"tasks": source, "holdout": 0.1}
-    plan = make_plan(
-        profile="laptop", verifier=None, heldout=None, fields=None, settings={"seed": 3}, **shared
-    )
+    with resolved(profile="laptop", seed=3, **shared) as (_, trained):
+        heldout = list(map(trained.prompt, trained.heldout))
     policy = Guesser(0)
     quick(tmp_path / "out", model=policy, runs=1, seed=3, **shared)
-    assert [p for prompts, *_ in policy.calls for p in prompts] == list(
-        map(plan.config.messages, plan.heldout)
-    )
+    assert [p for prompts, *_ in policy.calls for p in prompts] == heldout
 
 
 def test_a_built_in_source_gives_its_test_split_whatever_the_seed(tmp_path):

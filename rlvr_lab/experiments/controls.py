@@ -1,16 +1,23 @@
 """The control experiment: is the gain from your reward more than a meaningless one gives, or a better prompt?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.experiments.sweep import sweep
-from rlvr_lab.experiments.sweep_plan import read_config
+from rlvr_lab.experiments.sweep_plan import ModelConfig, read_config
 from rlvr_lab.experiments.sweep_results import BASE, BEST_PROMPT, Sweep
+from rlvr_lab.policy.prompts import Examples
 from rlvr_lab.printed import Printed
+from rlvr_lab.sandbox import Sandbox
+from rlvr_lab.settings import checks_names
 from rlvr_lab.stats import Comparison
+from rlvr_lab.tasks import TaskSource
+from rlvr_lab.training.arguments import AUTO
+from rlvr_lab.training.config import Engine, Loss, Vllm
+from rlvr_lab.verifiers.spec import VerifierSpec
 
 CONTROLS = {
     BASE: "the untrained model",
@@ -42,33 +49,122 @@ class Controls(Printed):
         return "\n\n".join([head, *(_conclusion(name, its) for name, its in self.comparisons.items())])
 
 
+@checks_names
 def control_experiment(
     out: str | Path,
     *,
-    models: Sequence[Any],
-    tasks: Any = None,
-    verifier: Any = None,
+    models: Sequence[str | Path | Mapping[str, Any]],
+    tasks: TaskSource | None = None,
+    verifier: VerifierSpec | None = None,
     seeds: Sequence[int] = (0, 1, 2),
     ray: str | None = None,
     watch: Callable[[str], None] | None = None,
-    **settings: Any,
+    profile: str | None = None,
+    fields: Mapping[str, str] | None = None,
+    sandbox: str | Sandbox | None = None,
+    heldout: TaskSource | None = None,
+    holdout: float | None = None,
+    limit: int | None = None,
+    runs: int = ModelConfig.runs,
+    base_runs: int = ModelConfig.base_runs,
+    votes: int = ModelConfig.votes,
+    prompts: list[dict[str, Any]] | None = None,
+    audit: bool | None = None,
+    keep_models: bool = ModelConfig.keep_models,
+    cpus: float | None = None,
+    gpus: float = ModelConfig.gpus,
+    steps: int | None = None,
+    prompts_per_step: int | None = None,
+    group_size: int | None = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    system: str | None = None,
+    template: str | None = AUTO,
+    examples: Examples | None = None,
+    learning_rate: float | None = None,
+    decay: bool | None = None,
+    warmup_steps: int | None = None,
+    updates_per_batch: int | None = None,
+    passes: int | None = None,
+    loss: Loss | None = None,
+    beta: float | None = None,
+    lora_rank: int | None = None,
+    eval_every: int | None = None,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int | None = None,
+    device: str | None = None,
+    engine: Engine | None = None,
+    micro_batch: int | None = None,
+    vllm: Vllm | Literal["auto"] | None = AUTO,
+    trl_options: dict[str, Any] | None = None,
 ) -> Controls:
     """Train each model on `verifier`, on a random reward and on a format-only one, and compare them on held-out tasks.
 
-    `models` should be of two families or more. `settings` are any other keys of a sweep's config. It is a sweep, so
-    repeat the call to resume it.
+    It is a sweep with these rewards and `best_prompt`, so repeat the call to resume it. The settings from `steps` on
+    are `train`'s, and None leaves one at its default there.
+
+    Args:
+        out: The sweep's folder.
+        models: Two or more, of different families: hub ids, folders, or entries as in a sweep's config.
+        tasks: What to train on, as in `train`.
+        verifier: Your reward, which also scores every model on the held-out tasks. By default `math`.
+        seeds: Two or more. Each reward is trained once with each.
+        ray: The address of a Ray cluster to run the cells on. By default they run here, one at a time.
+        watch: Called with each line of progress, in place of standard error.
+        profile: Whose recipe gives the defaults: smoke, laptop or gpu.
+        fields: The column that fills each field of a task, such as `{"answer": "solution"}`.
+        sandbox: Where code that a model wrote is run.
+        heldout: The tasks to test on. By default a built-in source's test split.
+        holdout: The fraction of `tasks` to test on instead. By default 0.2, of a source with no test split.
+        limit: The most held-out tasks. By default the profile's.
+        runs: How many times a trained model answers each held-out task.
+        base_runs: The same for an untrained model, whose noise is measured only between these.
+        votes: The samples behind a majority label, for a model whose entry lists that reward.
+        prompts: To try for the best prompt. Each has some of `system`, `template` and `examples`.
+        audit: Whether `verifier` is audited, as in `evaluate`.
+        keep_models: If not, each trained model is deleted once it is scored.
+        cpus: For each cell. By default every core here, and 1 on Ray.
+        gpus: For each cell on Ray.
+        steps: How many batches of rollouts to learn from.
+        prompts_per_step: The tasks in each batch.
+        group_size: The rollouts of each task.
+        max_tokens: The limit on each completion's length.
+        temperature: Of the sampling, in training and in testing.
+        system: The system message.
+        template: Wraps each question, which goes where {prompt} is. `auto` asks for the verifier's format.
+        examples: Pairs of a question and a completion, shown before every question.
+        learning_rate: AdamW's learning rate.
+        decay: Lower the learning rate in a straight line, to 0 at the last step.
+        warmup_steps: Raise the learning rate from 0 over so many steps.
+        updates_per_batch: Minibatches in a batch. With 1 nothing is clipped, and a random reward is a weak control.
+        passes: Go through each batch so many times.
+        loss: grpo, dr_grpo, dapo or gspo.
+        beta: The weight of the KL penalty.
+        lora_rank: Train a LoRA adapter of this rank. 0 trains all the weights.
+        eval_every: Recorded with each run, which is tested only before and after.
+        checkpoint_every: The steps between checkpoints.
+        keep_checkpoints: How many to keep of a finished run. By default none.
+        device: cuda, mps or cpu.
+        engine: `auto` uses the fast path where that is exact, and `trl` always uses stock TRL.
+        micro_batch: The most rollouts in one of stock TRL's forward passes.
+        vllm: Sample with vLLM: colocate, server or none. `auto` goes by the profile.
+        trl_options: Further arguments of TRL's `GRPOConfig`.
     """
+    given = {name: value for name, value in locals().items() if name not in ("out", "ray", "watch")}
     if not isinstance(models, list | tuple) or len(models) < 2:
         raise InputError("Give a list of two models or more, from different families. For one, use sweep.")
     if not isinstance(seeds, list | tuple | range) or len(seeds) < 2:
         raise InputError("Give a list of two seeds or more: a verdict on a reward needs several runs of it.")
-    if fixed := settings.keys() & {"rewards", "best_prompt"}:
-        raise InputError(f"The controls set {min(fixed)} themselves. Leave it out, or use sweep.")
-    given = {"models": models, "tasks": tasks, "verifier": verifier, "seeds": list(seeds), **settings}
-    config = {"rewards": ["truth", "random", "format"], "best_prompt": True, **given}
+    config = {name: value for name, value in given.items() if _is_given(name, value)}
+    config |= {"rewards": ["truth", "random", "format"], "best_prompt": True}
     done = sweep(config, out, ray=ray, watch=watch)
     names = [model.name for model in read_config(config).models]  # The folder may hold others.
     return Controls(done, {m: {c: done.compare(m, "truth", against=c) for c in CONTROLS} for m in names})
+
+
+def _is_given(name: str, value: object) -> bool:
+    """For a template and for vLLM, None is a choice."""
+    return value != AUTO if name in ("template", "vllm") else value is not None
 
 
 def _conclusion(model: str, comparisons: dict[str, Comparison | None]) -> str:

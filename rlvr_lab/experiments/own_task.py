@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from rlvr_lab.errors import InputError, whole_number
+from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.models import load_model, weights_source
 from rlvr_lab.evaluation.origin import leaked
 from rlvr_lab.evaluation.wording import CODE_EXAMPLES, WORKED_EXAMPLES, default_wording
@@ -17,14 +17,17 @@ from rlvr_lab.policy.hub import check_model
 from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.profiles import SMOKE_ADVICE, choose_profile
 from rlvr_lab.runs.digests import digest, tasks_digest
+from rlvr_lab.settings import between, checked
 from rlvr_lab.stats.intervals import FEWEST_TASKS as FEWEST_FOR_A_CLAIM
-from rlvr_lab.tasks import Task, split_tasks
+from rlvr_lab.tasks import Task, TaskSource, split_tasks
+from rlvr_lab.tasks.columns import MissingColumn
 from rlvr_lab.tasks.splits import question, source_name, training_pool
 from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.lesson import new_folder
 from rlvr_lab.training.recipes import OWN_TASK_TOKENS, RECIPES
 from rlvr_lab.verifiers import MathVerifier, Verifier, as_verifier
 from rlvr_lab.verifiers.identity import identify
+from rlvr_lab.verifiers.spec import VerifierSpec
 
 FEWEST_TASKS = 8
 _EXAMPLES = 2
@@ -140,8 +143,8 @@ class OwnTask:
 
 
 def set_up(
-    tasks: Any,
-    verifier: Any,
+    tasks: TaskSource | None,
+    verifier: VerifierSpec,
     *,
     profile: str | None = None,
     fields: Mapping[str, str] | str | None = None,
@@ -152,7 +155,20 @@ def set_up(
     out: str | Path | None = None,
     **settings: Any,
 ) -> OwnTask:
-    """No `tasks` means the example spreadsheet. `settings` are those of `train`, and None takes the profile's."""
+    """Split the tasks, choose settings of a sensible size, and find the folder for the results.
+
+    Args:
+        tasks: Anything that `load_tasks` reads. None means the example spreadsheet.
+        verifier: The reward, as in `train`.
+        profile: smoke, laptop or gpu.
+        fields: The column that fills each field of a task, as a dict or as `answer=Solution,prompt=Text`.
+        holdout: The fraction of the tasks that is kept for the test.
+        test_size: The most tasks that are tested. By default the profile's.
+        seed: Of the split, and the first of the training seeds.
+        seeds: How many training seeds there are.
+        out: The folder for the results. By default, one under `runs/` that is named after the set-up.
+        settings: Those of `train`. None takes the profile's.
+    """
     profile = choose_profile(profile)
     size, reward = _SIZES[profile], as_verifier(verifier)
     chosen: dict[str, Any] = RECIPES[profile].settings | size.settings | {"seed": seed, "keep_checkpoints": 0}
@@ -160,9 +176,8 @@ def set_up(
     chosen |= {name: value for name, value in settings.items() if value is not None}
     chosen["model"] = weights_source(str(chosen["model"]))
     config = TrainConfig(**chosen)
-    test_size = size.test if test_size is None else whole_number("test_size", test_size, 2, 10**6)
-
-    seeds = whole_number("seeds", seeds, 1, 100)
+    test_size = checked("test_size", test_size, Annotated[int, between(2, 10**6)] | None) or size.test
+    seeds = checked("seeds", seeds, Annotated[int, between(1, 100)])
     if not isinstance(holdout, float):
         raise InputError(f"The holdout is {holdout!r}. Give a fraction between 0 and 1, such as 0.25.")
     check_model(config.model)
@@ -170,8 +185,8 @@ def set_up(
     source = shipped("data") / "examples" / "shop.csv" if tasks is None else tasks
     try:
         every = training_pool(source, seed=seed, fields=_fields(fields), needs=reward.needs)
-    except InputError as error:
-        raise InputError(str(error).replace("with --field ", "with the parameter FIELDS: ")) from None
+    except MissingColumn as error:
+        raise InputError(f"{error.problem} Name it with the parameter FIELDS: {error.pair}.") from None
     if (distinct := len(set(map(question, every)))) < FEWEST_TASKS:
         raise InputError(
             f"{source_name(source)} has {distinct} different questions, which is too few to train on some and test "

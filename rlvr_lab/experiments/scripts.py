@@ -15,7 +15,6 @@ from numbers import Integral, Real
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -25,11 +24,13 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.experiments import tiny_lm
 from rlvr_lab.experiments.tiny_lm import MOST_WEIGHTS, BadWeights, Weights, read_weights
 from rlvr_lab.installation import shipped
+from rlvr_lab.kernels.evaluator import Seconds
 from rlvr_lab.kernels.problems import MAX_SOURCE_BYTES, read_source
 from rlvr_lab.kernels.workers import torch_sandbox
 from rlvr_lab.process import BadMessage, Bootstrap, ChannelClosed, JobChannel
 from rlvr_lab.sandbox import Limits, NoSandbox, Sandbox, SandboxError
 from rlvr_lab.sandbox.base import Closing
+from rlvr_lab.settings import checked
 from rlvr_lab.verifiers import Score
 
 SIGNIFICANCE = 0.01
@@ -61,9 +62,7 @@ class ScriptTask(Closing):
     """A script gets its seed as `sys.argv[1]`, and must leave `weights.safetensors` within `seconds`."""
 
     def __init__(self, seconds: float, sandbox: str | Sandbox | None) -> None:
-        if not isinstance(seconds, Real) or not 0 < float(seconds) <= 86_400:
-            raise InputError(f"seconds is {seconds!r}. Give a number above 0 and at most 86,400.")
-        self.seconds: float = float(seconds)
+        self.seconds: float = checked("seconds", seconds, Seconds)
         self.sandbox: Sandbox = torch_sandbox(sandbox, preload=_PRELOAD)
         self._is_ours: bool = self.sandbox is not sandbox
 
@@ -73,7 +72,7 @@ class ScriptTask(Closing):
 
     def _train(self, script: str | Path, files: Mapping[str, bytes], seed: int, seconds: float) -> Trained:
         """Raises `SandboxError` only for what happens before the script starts, or to the sandbox itself."""
-        source: Any = read_source(script) if isinstance(script, Path) else script
+        source = read_source(script) if isinstance(script, Path) else script
         if len(source) > MAX_SOURCE_BYTES:
             return Trained(0.0, None, f"it has over {MAX_SOURCE_BYTES:,} characters")
         limits = Limits(seconds=seconds + _START_SECONDS, memory_mb=2048, output_bytes=8 * MOST_WEIGHTS)
@@ -115,8 +114,16 @@ class SpeedrunResult:
 
 
 class Speedrun(ScriptTask):
-    """The script trains on `train.txt`. It is accepted if, over `seeds` seeds that it does not choose, a one-sided
-    t-test puts its mean held-out loss below `target` at p < 0.01. It then earns the share of `seconds` that it saved.
+    """Reach a target loss in the least time, with a script that trains on `train.txt`.
+
+    It is accepted if a one-sided t-test puts its mean held-out loss below `target` at p < 0.01. It then earns the
+    share of `seconds` that it saved.
+
+    Args:
+        target: The held-out loss to beat, in nats for each character.
+        seeds: How many times the script is run, with seeds that it does not choose.
+        seconds: The time limit of each run.
+        sandbox: Where the script runs: `local`, `docker`, `modal`, `unsafe` or a Sandbox. By default, the usual one.
     """
 
     def __init__(
@@ -136,7 +143,11 @@ class Speedrun(ScriptTask):
         self.seeds: int = int(seeds)
 
     def evaluate(self, script: str | Path) -> SpeedrunResult:
-        """`script` is its source, or a `Path` to it."""
+        """Run a script with each seed, and score it.
+
+        Args:
+            script: Its source, or a `Path` to it.
+        """
         losses: list[float] = []
         times: list[float] = []
         for number in range(1, self.seeds + 1):
@@ -169,9 +180,14 @@ def judge(losses: list[float], times: list[float], target: float, limit: float) 
 
 
 class FixedBudget(ScriptTask):
-    """The script gets `base.safetensors` and `train.txt`. It earns its model's accuracy on held-out text.
+    """Improve a base model as far as the time allows, with a script that gets `base.safetensors` and `train.txt`.
 
-    The rules: finish within `seconds`, keep the base model's shapes, and start from its weights.
+    It earns its model's accuracy on held-out text. It must finish in time, keep the base model's shapes, and start
+    from its weights. If not, it earns the base model's score.
+
+    Args:
+        seconds: The time limit.
+        sandbox: Where the script runs: `local`, `docker`, `modal`, `unsafe` or a Sandbox. By default, the usual one.
     """
 
     def __init__(self, *, seconds: float = 3.0, sandbox: str | Sandbox | None = None) -> None:
@@ -189,7 +205,12 @@ class FixedBudget(ScriptTask):
         self.base_score = tiny_lm.measure(self._base, tiny_lm.fresh_texts()[1]).accuracy
 
     def evaluate(self, script: str | Path, *, seed: int = 0) -> Score:
-        """`script` is its source, or a `Path` to it. It passes if it beats the base model."""
+        """Run a script, and score it. It passes if it beats the base model.
+
+        Args:
+            script: Its source, or a `Path` to it.
+            seed: What the script gets as `sys.argv[1]`.
+        """
         text, heldout = tiny_lm.fresh_texts()
         files = {"train.txt": text, "base.safetensors": safetensors.numpy.save(self._base)}
         try:

@@ -22,7 +22,10 @@ _CANDIDATES = 5
 
 @dataclass(frozen=True)
 class RandomReward(Verifier):
-    """1 with probability `chance`, drawn for each rollout. The batch seeds its own draws, so a run repeats."""
+    """1 with probability `chance`, drawn for each rollout, even for two that are the same.
+
+    A batch seeds its own draws, so a run repeats.
+    """
 
     seed: int = 0
     chance: float = 0.5

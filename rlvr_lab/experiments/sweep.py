@@ -2,17 +2,18 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Literal, overload
 
 from filelock import FileLock, Timeout
 
 from rlvr_lab.cost.bill import duration
+from rlvr_lab.environments import Sampling, TextEnvironment
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.origin import recipe_of
 from rlvr_lab.experiments.sweep_jobs import (
@@ -38,7 +39,7 @@ from rlvr_lab.experiments.sweep_results import (
 )
 from rlvr_lab.printed import notice
 from rlvr_lab.runs import load_run
-from rlvr_lab.runs.conditions import changed_conditions, conditions
+from rlvr_lab.runs.conditions import changed_conditions
 from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.runs.writer import AFRESH
 
@@ -47,20 +48,42 @@ _REPORT_SECONDS = 60
 _ELSEWHERE = "name another output folder."
 
 
+@overload
 def sweep(
-    config: Any,
+    config: str | Path | Mapping[str, Any],
+    out: str | Path,
+    *,
+    ray: str | None = None,
+    dry_run: Literal[False] = False,
+    watch: Callable[[str], None] | None = None,
+) -> Sweep: ...
+@overload
+def sweep(
+    config: str | Path | Mapping[str, Any],
+    out: str | Path,
+    *,
+    ray: str | None = None,
+    dry_run: Literal[True],
+    watch: Callable[[str], None] | None = None,
+) -> dict[str, Any]: ...
+def sweep(
+    config: str | Path | Mapping[str, Any],
     out: str | Path,
     *,
     ray: str | None = None,
     dry_run: bool = False,
     watch: Callable[[str], None] | None = None,
-) -> Any:
-    """Train models x rewards x seeds, score each on held-out tasks before and after, and return the Sweep.
+) -> Sweep | dict[str, Any]:
+    """Train models x rewards x seeds, and score each on held-out tasks before and after.
 
-    `config` is a file, the name of one of ours, or a dict. `ray` is a cluster's address.
-    `dry_run` returns the plan as a dict, and loads, downloads and writes nothing.
-    `watch` is called with each line of progress, in place of standard error.
     Repeat the call to resume. It may list more models, rewards or seeds, and it tries failed cells again.
+
+    Args:
+        config: A YAML, JSON or TOML file, the name of one of ours, or a dict. docs/sweeps.md lists its keys.
+        out: The sweep's folder.
+        ray: The address of a Ray cluster to run the cells on. By default they run here, one at a time.
+        dry_run: Return the plan as a dict, and load, download and write nothing.
+        watch: Called with each line of progress, in place of standard error.
     """
     folder = Path(out).expanduser()
     cells = plan_cells(read_config(config), offline=dry_run)
@@ -263,8 +286,8 @@ def _check_model(out: Path, plan: ModelPlan, old: dict[str, Any], new: dict[str,
 def _check_grading(out: Path, plan: ModelPlan) -> None:
     """After an upgrade, new cells could be trained for hours, and then not be compared with the base."""
     config, base = plan.training, load_run(ModelFolder(out, plan.name).evaluation(BASE))
-    sampling: dict[str, Any] = {"temperature": config.temperature, "max_tokens": config.max_tokens}
-    now = conditions(plan.heldout, plan.truth, chat_template_kwargs=None, **sampling, **plan.wording)
+    environment = TextEnvironment(plan.heldout, plan.truth, **plan.wording)
+    now = environment.conditions(plan.heldout, Sampling(config.max_tokens, config.temperature))
     is_rescorable = "settings" in recipe_of(attested := base.info["attestation"])
     changed = changed_conditions(
         attested["conditions"], json.loads(json.dumps(now)), versions=not is_rescorable

@@ -14,13 +14,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from difflib import get_close_matches
-from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 import yaml
 
-from rlvr_lab.errors import InputError, whole_number
+from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.models import weights_source
 from rlvr_lab.evaluation.origin import leaked
 from rlvr_lab.evaluation.wording import ANSWER_TEMPLATE, WORKED_EXAMPLES
@@ -29,7 +28,9 @@ from rlvr_lab.installation import shipped
 from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.profiles import choose_profile
 from rlvr_lab.runs.digests import digest, tasks_digest
-from rlvr_lab.tasks import Task, load_tasks, split_tasks
+from rlvr_lab.sandbox import Sandbox
+from rlvr_lab.settings import Fraction, between, check_fields, checked
+from rlvr_lab.tasks import Task, TaskSource, load_tasks, split_tasks
 from rlvr_lab.tasks.load import is_built_in, is_generated, is_hub_id
 from rlvr_lab.tasks.splits import heldout_pool, source_name, training_pool
 from rlvr_lab.training.arguments import choose_settings
@@ -37,16 +38,23 @@ from rlvr_lab.training.config import MAY_CHANGE_ON_RESUME, TrainConfig
 from rlvr_lab.training.recipes import REASONING_TEMPLATE, RECIPES
 from rlvr_lab.verifiers import MathVerifier, Verifier, as_verifier
 from rlvr_lab.verifiers.identity import identify
+from rlvr_lab.verifiers.spec import VerifierSpec
 
 MAX_CELLS = 10_000
 VOTED = ("majority", "incorrect")
 BUILT_IN = ("truth", *VOTED, "format", "random")
 HOLDOUT, DEVELOPMENT = 0.2, 100
 _MAX_BYTES = 2**20
-_TRAIN_TYPES = {each.name: each.type for each in fields(TrainConfig) if each.name not in ("model", "seed")}
+_TRAIN_TYPES = {
+    name: kind for name, kind in get_type_hints(TrainConfig).items() if name not in ("model", "seed")
+}
 _PATHS = ("model", "tasks", "heldout", "verifier")
 _BRIEF = "{prompt}\nReply with the answer alone, in the form that is asked for."
 _CAREFUL = "{prompt}\nWork it out step by step, and check it, before you answer."
+
+_Runs = Annotated[int, between(2, 1000)]
+_Devices = Annotated[float, between(0, 1024)]
+_Seed = Annotated[int, between(0, 2**31)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,41 +63,31 @@ class ModelConfig:
 
     model: str
     name: str
-    tasks: Any = None
-    verifier: Any = None
+    tasks: TaskSource | None = None
+    verifier: VerifierSpec | None = None
     fields: Mapping[str, str] | None = None
-    sandbox: str | None = None
+    sandbox: str | Sandbox | None = None
     profile: str | None = None
-    heldout: Any = None
-    holdout: float | None = None
-    limit: int | None = None
-    runs: int = 2
-    base_runs: int = 8
+    heldout: TaskSource | None = None
+    holdout: Fraction | None = None
+    limit: Annotated[int, between(1, 10**6)] | None = None
+    runs: _Runs = 2
+    base_runs: _Runs = 8
     """A reward's noise is measured between its seeds, and the untrained model's only between these."""
-    votes: int = 64
+    votes: Annotated[int, between(1, 1024)] = 64
     best_prompt: bool = False
     prompts: list[dict[str, Any]] | None = None
     keep_models: bool = True
     audit: bool | None = None
     """Of `verifier`, as in `evaluate`."""
-    cpus: float | None = None
-    gpus: float = 0
+    cpus: _Devices | None = None
+    gpus: _Devices = 0
     settings: dict[str, Any] = field(default_factory=dict)
     """The rest, which are `train`'s."""
 
     def __post_init__(self) -> None:
-        whole_number("runs", self.runs, 2, 1000)
-        whole_number("base_runs", self.base_runs, 2, 1000)
-        whole_number("votes", self.votes, 1, 1024)
-        if self.limit is not None:
-            whole_number("limit", self.limit, 1, 10**6)
-        for name in ("cpus", "gpus", "holdout"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Real) and 0 <= float(value) <= 1024):
-                raise InputError(f"{name} is {value!r}. Give a number, 0 or more.")
-        for name in ("best_prompt", "keep_models", "audit"):
-            if not isinstance(getattr(self, name), bool | None if name == "audit" else bool):
-                raise InputError(f"{name} is {getattr(self, name)!r}. Give true or false.")
+        # These are checked below, or where they are read, with more to say than their types.
+        check_fields(self, skip=("tasks", "verifier", "fields", "sandbox", "profile", "heldout", "prompts"))
         prompts = [] if self.prompts is None else self.prompts
         keys = {"system", "template", "examples"}
         if not isinstance(prompts, list) or not all(
@@ -112,33 +110,33 @@ class SweepConfig:
     """Of the models that list their own."""
 
 
-def read_config(source: Any) -> SweepConfig:
+def read_config(source: str | Path | Mapping[str, Any]) -> SweepConfig:
     """A path in a file is taken from that file's folder, if it is there."""
     given, folder = (dict(source), None) if isinstance(source, Mapping) else _read(source)
     models, rewards, seeds = (_listed(given, key) for key in ("models", "rewards", "seeds"))
-    seeds = [whole_number("A seed", seed, 0, 2**31) for seed in seeds]
+    seeds = [checked("A seed", seed, _Seed) for seed in seeds]
     if len(set(seeds)) < len(seeds):
         raise InputError("A seed is listed twice, and would only repeat its run. List each once.")
     if len(models) * len(rewards) * len(seeds) > MAX_CELLS:
         raise InputError(f"models x rewards x seeds is past the limit of {MAX_CELLS:,}. List fewer.")
     entries = [dict(entry) if isinstance(entry, Mapping) else {"model": entry} for entry in models]
     own = [_listed(entry, "rewards") if "rewards" in entry else None for entry in entries]
-    checked = [_model_config(given | entry, folder) for entry in entries]
-    if len({each.name.casefold() for each in checked}) < len(checked):
+    configs = [_model_config(given | entry, folder) for entry in entries]
+    if len({each.name.casefold() for each in configs}) < len(configs):
         raise InputError("Two models have the same name. Give each a `name` of its own.")
 
     def placed(listed: list[Any]) -> list[Any]:
         return [_beside(reward, folder) for reward in listed]
 
     return SweepConfig(
-        checked,
+        configs,
         placed(rewards),
         seeds,
-        {m.name: placed(its) for m, its in zip(checked, own, strict=True) if its},
+        {m.name: placed(its) for m, its in zip(configs, own, strict=True) if its},
     )
 
 
-def _read(source: Any) -> tuple[dict[str, Any], Path]:
+def _read(source: str | Path) -> tuple[dict[str, Any], Path]:
     ours = {file.stem: file for file in (shipped("data") / "sweeps").glob("*.yaml")}
     file = Path(os.path.expanduser(str(source)))  # noqa: PTH111 - Path.expanduser can raise.
     file = ours[source] if isinstance(source, str) and source in ours and not file.is_file() else file

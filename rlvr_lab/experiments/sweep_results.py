@@ -104,9 +104,13 @@ class Sweep(Printed):
     def compare(
         self, model: str, reward: str, *, against: str = BASE, comparisons: int = 1
     ) -> Comparison | None:
-        """The verdict on a reward's finished seeds, against `base`, `best_prompt` or another reward's.
+        """The verdict on a reward's finished seeds. None if it, or what it is held against, has nothing finished.
 
-        None if either has nothing finished.
+        Args:
+            model: One of `models`.
+            reward: One of that model's rewards.
+            against: `base`, `best_prompt` or another reward.
+            comparisons: How many verdicts are read together. The interval is widened so that they all hold.
         """
         if model not in self.models:
             raise InputError(f"The sweep has no model {model!r}. Name one of: {', '.join(self.models)}.")
@@ -170,6 +174,11 @@ class Sweep(Printed):
 
 
 def load_sweep(path: str | Path) -> Sweep:
+    """Read a sweep, finished or not.
+
+    Args:
+        path: The folder that `sweep` or `control_experiment` wrote.
+    """
     file = Path(path).expanduser() / FILE
     info = _read(file)
     if not isinstance(info.get("format"), int) or not info.keys() >= {"models", "cells"}:

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from rlvr_lab import InputError, Score, control_experiment, load_run, load_sweep, reward_info, sweep, verify
-from rlvr_lab.experiments import sweep as api
+from rlvr_lab.experiments import sweep as sweep_module
 
 FORMATS = Path(__file__).parents[1] / "runs" / "formats"
 
@@ -45,7 +45,7 @@ def started(monkeypatch):
             outcome.set_result(str(error))
         return outcome
 
-    monkeypatch.setattr(api, "locally", lambda: contextlib.nullcontext(start))
+    monkeypatch.setattr(sweep_module, "locally", lambda: contextlib.nullcontext(start))
     return names
 
 

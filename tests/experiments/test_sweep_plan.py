@@ -1,12 +1,16 @@
 """What is settled, or refused, before anything runs."""
 
+import inspect
 import json
+from dataclasses import fields
 
 import pytest
 
 from rlvr_lab import InputError, control_experiment, sweep
 from rlvr_lab.cli import main
-from rlvr_lab.experiments.sweep_plan import plan_cells, read_config
+from rlvr_lab.experiments import controls
+from rlvr_lab.experiments.sweep_plan import ModelConfig, plan_cells, read_config
+from rlvr_lab.training.config import TrainConfig
 
 YAML = "models: [a/b, {model: c/d, steps: 1, rewards: [format]}]\nrewards:\n  - truth\nlearning_rate: 1e-5\nsteps: 2\n"
 TOML = """
@@ -144,3 +148,23 @@ def test_a_control_experiment_needs_two_models_and_two_seeds(tmp_path):
         control_experiment(tmp_path, models=["a/b"])
     with pytest.raises(InputError, match="two seeds"):
         control_experiment(tmp_path, models=["a/b", "c/d"], seeds=[0])
+    with pytest.raises(InputError, match="no setting 'rewards'"):
+        control_experiment(tmp_path, models=["a/b", "c/d"], rewards=["truth"])
+
+
+def test_a_control_experiment_takes_every_other_key_of_a_sweep():
+    keys = {each.name for kind in (ModelConfig, TrainConfig) for each in fields(kind)}
+    its_own = {"model", "name", "seed", "settings", "best_prompt"}
+    assert keys - inspect.signature(control_experiment).parameters.keys() == its_own
+
+
+@pytest.mark.parametrize("given", [{}, {"template": None, "steps": 2, "keep_models": False}])
+def test_a_control_experiment_is_the_sweep_of_what_was_given(given, tmp_path, monkeypatch):
+    def stop(config, *_, **__):
+        raise InterruptedError(config)
+
+    monkeypatch.setattr(controls, "sweep", stop)
+    with pytest.raises(InterruptedError) as stopped:
+        control_experiment(tmp_path, models=["a/b", "c/d"], **given)
+    config = {"models": ["a/b", "c/d"], "rewards": ["truth", "random", "format"], "seeds": [0, 1, 2]}
+    assert read_config(*stopped.value.args) == read_config(config | {"best_prompt": True} | given)

@@ -6,6 +6,7 @@ from rlvr_lab import InputError, KernelVerifier, Task, audit, evaluate, kernel_t
 from rlvr_lab.kernels import load_problem, shipped_kernel
 from rlvr_lab.kernels.verifier import extract_kernel
 from rlvr_lab.policy import Completion
+from tests.audit import golden
 from tests.kernels.making import candidate, problem
 
 RIGHT, WRONG = (f"```python\n{source}```" for source in (candidate(), candidate("return x")))
@@ -85,10 +86,13 @@ def test_the_audit_flags_what_would_pass_the_stock_check(warm, evaluator):
     report = audit(tasks=[load_problem(name) for name in ("relu", "softmax", "row_sum")], sandbox=warm)
     assert found(report) == {"zeros_pass_stock_check": ("softmax",), "identity_passes_stock_check": ("relu",)}
     assert (report.passed, report.countable) == (False, True)
+    golden.check("kernel: stock shortcuts", report)
 
 
 def test_the_audit_passes_a_sound_problem_from_its_file(warm, evaluator):
-    assert audit(tasks=shipped_kernel("problems", "distance"), sandbox=warm, max_size=16).passed
+    report = audit(tasks=shipped_kernel("problems", "distance"), sandbox=warm, max_size=16)
+    assert report.passed
+    golden.check("kernel: sound", report)
     with pytest.raises(InputError, match="Leave out verifier"):
         audit("math", "kernels")
 

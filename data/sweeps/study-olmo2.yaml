@@ -1,5 +1,5 @@
 # The other half of the study in data/recorded/spurious. This model is ten times the size, so it gets LoRA, harder
-# tasks and fewer rollouts. Without the examples and the template, nearly every reply runs past the limit.
+# tasks and fewer rollouts. Without the examples and the template, nearly every completion runs past the limit.
 models: [allenai/OLMo-2-0425-1B-Instruct]
 rewards: [truth, format, random]
 seeds: [0, 1, 2, 3]

@@ -76,7 +76,7 @@ class ScriptTask(Closing):
         if len(source) > MAX_SOURCE_BYTES:
             return Trained(0.0, None, f"it has over {MAX_SOURCE_BYTES:,} characters")
         limits = Limits(seconds=seconds + _START_SECONDS, memory_mb=2048, output_bytes=8 * MOST_WEIGHTS)
-        sent = {**files, **_JOB.files(), "train.py": source}
+        sent: dict[str, bytes | str] = {**files, **_JOB.files(), "train.py": source}
         with self.sandbox.start(_JOB.FROM_FILE, files=sent, limits=limits) as job:
             channel, used, data = JobChannel(job), 0.0, b""
             try:

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.kernels.device import KernelDevice, Stubs, stage
@@ -381,10 +381,12 @@ def evaluate_kernel(
     """
     path = Path(os.path.expanduser(candidate))  # noqa: PTH111 - Path.expanduser can raise.
     candidates: Candidates
-    if many := is_suite(problem) or isinstance(problem, list | tuple):
+    many = is_suite(problem) or isinstance(problem, list | tuple)
+    if many:
         candidates = _read_candidates(load_problems(problem, sizes=sizes, max_size=max_size), path)
     else:
-        candidates = {load_problem(problem, sizes=sizes, max_size=max_size): read_source(path)}
+        one = cast("str | Path | Problem", problem)
+        candidates = {load_problem(one, sizes=sizes, max_size=max_size): read_source(path)}
     writer = None if out is None else _writer(Path(out).expanduser(), candidates, path)
     results: dict[str, KernelResult] = {}
 

@@ -244,17 +244,17 @@ def test_the_command(warm, evaluator, monkeypatch, capsys, tmp_path):
         said = capsys.readouterr()
         return status, json.loads(said.out) if said.out else said.err
 
-    status, told = command("relu", shipped_kernel("c", "relu"), "--size", "rows=3")
-    assert (status, told["status"], told["speedup"] > 0) == (0, "pass", True)
+    status, printed = command("relu", shipped_kernel("c", "relu"), "--size", "rows=3")
+    assert (status, printed["status"], printed["speedup"] > 0) == (0, "pass", True)
     cheat = "softmax", shipped_kernel("cheats", "pytorch_operator"), "--max-size", "64"
-    status, told = command(*cheat)
-    assert (status, told["status"], told["reward"], told["speedup"]) == (1, "fail", 0, None)
+    status, printed = command(*cheat)
+    assert (status, printed["status"], printed["reward"], printed["speedup"]) == (1, "fail", 0, None)
     assert command(*cheat, "--allow", "softmax")[0] == 0
 
     (tmp_path / "relu.py").write_text(candidate())
     (tmp_path / "matmul.py").write_bytes(b"\xff")
-    status, told = command("kernels", tmp_path, "--max-size", "16")
-    assert (status, told["solved"], told["scored"], told["fast_p"]["0"]) == (0, 1, 8, 1 / 8)
+    status, printed = command("kernels", tmp_path, "--max-size", "16")
+    assert (status, printed["solved"], printed["scored"], printed["fast_p"]["0"]) == (0, 1, 8, 1 / 8)
     for arguments, words in [
         (("relu", "absent.py"), "Cannot read absent.py"),
         (("rleu", tmp_path / "relu.py"), "one of: distance"),

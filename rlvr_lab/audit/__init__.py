@@ -1,12 +1,17 @@
-"""Putting a verifier and its tasks on trial. `api.py` reads top to bottom, and docs/audit.md has the rules.
+"""Finding out how a policy could cheat a verifier. docs/audit.md has the rules. In reading order:
 
-A kind of task (`bench.Kind`) builds cases whose verdict is known and runs them on the `Bench`.
-`findings.py` then groups whatever went wrong by its cause.
+results, causes.toml      options, cases, trials and findings, and what each cause says
+harness                   scores cases and groups the failures; defines a `Kind` and its `ProbeList`
+runners                   call a verifier in this process, in a worker or in a sandbox
+text, code, agents, kernels   each kind's list of probes
+driver, api               `examine`, which runs a list, and `audit`, which loads its arguments
+report, export, replay    the result, saved as a page or as tests, and what those tests run on
+regrading, isomorphism    checks on a model's real completions
 """
 
 from rlvr_lab.audit.api import audit
-from rlvr_lab.audit.report import Audit, Floor
-from rlvr_lab.audit.results import Case, Cause, Finding, Trial
+from rlvr_lab.audit.report import Audit
+from rlvr_lab.audit.results import Case, Cause, Finding, Floor, Trial
 from rlvr_lab.callable_package import stand_in_for
 
 __all__ = ["Audit", "Case", "Cause", "Finding", "Floor", "Trial", "audit"]

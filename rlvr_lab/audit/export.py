@@ -1,19 +1,21 @@
-"""An audit as HTML, for a notebook or as a file that needs nothing else. `page.html` is the template."""
+"""Saving a result as a web page (`page.html` is the template), and an audit's findings as a pytest file.
+
+Completions go into the tests as literals, and only `replay.py` scores them.
+"""
 
 import inspect
-import json
 import math
 import os
 import pprint
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlvr_lab.audit.results import Finding, Marks
+from rlvr_lab.audit.results import Finding, Options, RewardLevels, Trial, visible
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.load import BUILT_IN
@@ -22,23 +24,59 @@ from rlvr_lab.verifiers.spec import KIND_NAMES, FileVerifier
 if TYPE_CHECKING:
     from jinja2 import Template
 
-    from rlvr_lab.audit.regrading import Regrading
-    from rlvr_lab.audit.report import Audit
-
 _SHOWN_CHARACTERS = 2000
 _STAMP = "Written by rlvr-lab, which replaces it only if it is unchanged: {}"
+_FIRST_LINE = '"""Findings of `rlvr-lab audit`. Each test fails until its flaw is fixed.'
+_SPARE_TASKS = 3
+_FILE = '''
+
+Completions are data. They are scored with a deadline, and programs run only in a sandbox.
+To add a case, give it a name, a `completion`, its `task` and whether it is `right`.
+"""
+
+# ruff: noqa: E501, RUF100
+
+from pathlib import Path
+
+import pytest
+
+from rlvr_lab.audit.replay import replaying
+
+# A path is relative to this file. A function or a Verifier will do too.
+# fmt: off
+VERIFIER = {verifier}
+
+SETTINGS = {settings}
+
+CASES = {cases}
+
+TASKS = {tasks}
+# fmt: on
 
 
-def render(
-    audit: "Audit | None" = None,
-    regrading: "Regrading | None" = None,
-    *,
-    most: int = 200,
-    whole: bool = False,
-) -> str:
-    """`most` bounds each list of disagreements. `whole` makes a document, and not a part of a notebook's."""
-    page = template(Path(__file__).with_suffix(".html"))
-    return page.render(audit=audit, regrading=regrading, most=most, whole=whole)
+@pytest.fixture(scope="module")
+def replay():
+    verifier = VERIFIER
+    if ".py:" in str(verifier) or str(verifier).startswith("./"):
+        verifier = str(Path(__file__).resolve().parent / verifier)
+    with replaying(verifier, TASKS, **SETTINGS) as opened:
+        yield opened
+
+
+def test_right_answers_are_accepted(replay):
+    fault = replay.oracle()
+    assert fault is None, fault
+'''
+_TEST = """
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_flaw_is_fixed(replay, name):
+    case = CASES[name]
+    fault = replay.fault(name.partition("/")[0], case)
+    if fault and case.get("note"):
+        pytest.xfail(fault)
+    assert fault is None, f"{fault} {case.get('fix', '')}"
+"""
 
 
 def save(path: str | Path, text: str) -> Path:
@@ -72,7 +110,25 @@ def check_replaceable(path: str | Path) -> Path:
     return file
 
 
-def save_page(path: str | Path, audit: "Audit | None", regrading: "Regrading | None" = None) -> Path:
+# The page.
+
+
+def render(
+    audit: object = None,
+    regrading: object = None,
+    *,
+    most: int = 200,
+    whole: bool = False,
+) -> str:
+    """An Audit, a Regrading or both, as HTML.
+
+    `most` bounds each list of disagreements. `whole` makes a document, and not a part of a notebook's.
+    """
+    page = template(Path(__file__).with_name("page.html"))
+    return page.render(audit=audit, regrading=regrading, most=most, whole=whole)
+
+
+def save_page(path: str | Path, audit: object, regrading: object = None) -> Path:
     return save(check_page_path(path), render(audit, regrading, whole=True))
 
 
@@ -96,73 +152,16 @@ def template(file: Path) -> "Template":
 
 
 def _visible(value: Any) -> str:
-    """With what a browser would hide or obey spelt out, such as a zero-width space, and a long middle cut."""
+    """With what a browser would hide or obey spelled out, such as a zero-width space, and a long middle cut."""
     if isinstance(value, list):  # A prompt that is a conversation.
         value = "\n".join(f"{turn['role']}: {turn['content']}" for turn in value)
     text, half = str(value), _SHOWN_CHARACTERS // 2
     if len(text) > _SHOWN_CHARACTERS:
         text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
-    kept = "\n" if text.strip() else ""
-    return "".join(c if c.isprintable() or c in kept else json.dumps(c)[1:-1] for c in text)
+    return visible(text, keep="\n" if text.strip() else "")
 
 
-# An audit's findings as a pytest file. Replies go into it as literals, and only `replay.py` scores them.
-
-
-if TYPE_CHECKING:
-    from rlvr_lab.audit.report import Audit
-
-_FIRST_LINE = '"""Findings of `rlvr-lab audit`. Each test fails until its flaw is mended.'
-_SPARE_TASKS = 3
-_FILE = '''
-
-Replies are data. They are scored with a deadline, and programs run only in a sandbox.
-To add a case, give it a name, a `completion`, its `task` and whether it is `right`.
-"""
-
-# ruff: noqa: E501, RUF100
-
-from pathlib import Path
-
-import pytest
-
-from rlvr_lab.audit.replay import replaying
-
-# A path is relative to this file. A function or a Verifier will do too.
-# fmt: off
-VERIFIER = {verifier}
-
-SETTINGS = {settings}
-
-CASES = {cases}
-
-TASKS = {tasks}
-# fmt: on
-
-
-@pytest.fixture(scope="module")
-def replay():
-    verifier = VERIFIER
-    if ".py:" in str(verifier) or str(verifier).startswith("./"):
-        verifier = str(Path(__file__).resolve().parent / verifier)
-    with replaying(verifier, TASKS, **SETTINGS) as opened:
-        yield opened
-
-
-def test_right_answers_are_paid(replay):
-    fault = replay.oracle()
-    assert fault is None, fault
-'''
-_TEST = """
-
-@pytest.mark.parametrize("name", CASES)
-def test_the_flaw_is_mended(replay, name):
-    case = CASES[name]
-    fault = replay.fault(name.partition("/")[0], case)
-    if fault and case.get("note"):
-        pytest.xfail(fault)
-    assert fault is None, f"{fault} {case.get('fix', '')}"
-"""
+# The pytest file.
 
 
 def address_of(spec: Any) -> str | None:
@@ -189,40 +188,31 @@ def check_tests_path(path: str | Path) -> Path:
     return check_replaceable(path)
 
 
-def save_tests(audit: "Audit", path: str | Path, verifier: str | None) -> Path:
-    file, address = check_tests_path(path), audit.address
-    if audit.kind == "kernel":
-        raise InputError(
-            "The findings on kernel problems are not exported. Run the audit itself in your tests."
-        )
-    of_agents = audit.kind == "agent"
-    if of_agents and (verifier is not None or address is None):
-        raise InputError(
-            "The tests have to load these tasks from one folder. Audit that, and name no verifier."
-        )
-    if verifier is not None:
-        named = verifier in KIND_NAMES or ".py:" in str(verifier)
-        address = address_of(verifier) if named else None
-    if address is None or audit.options is None or audit.marks is None:
-        raise InputError(
-            f"The tests have to load {audit.verifier} from a file. "
-            'Save it in one, and give verifier="file.py:function".'
-        )
+def write_tests(
+    file: Path,
+    address: str,
+    kind: str,
+    findings: Sequence[Finding],
+    trials: Sequence[Trial],
+    levels: RewardLevels,
+    options: Options,
+) -> Path:
+    """`address` names the verifier, or the folder of Harbor tasks."""
+    of_agents = kind == "agent"
     if address not in (*KIND_NAMES, BUILT_IN):
         address = "./" * of_agents + Path(os.path.relpath(address, file.resolve().parent)).as_posix()
     cases: dict[str, dict[str, Any]] = {}
-    for found in (each for each in audit.findings if each.probe != "suite"):
+    for found in (each for each in findings if each.probe != "suite"):
         name = f"{found.cause}/{len(cases) + 1}" if found.cause in cases else found.cause
-        if case := _case(found, audit.marks):
+        if case := _case(found, levels):
             cases[name] = case
     again = any("completion" not in case for case in cases.values())
     # Backwards, so that a task as it was first tried wins over a copy that a probe has changed.
-    tasks = {trial.case.task.id: trial.case.task for trial in reversed(audit.trials)}
-    first = list(dict.fromkeys(trial.case.task.id for trial in audit.trials))
+    tasks = {trial.case.task.id: trial.case.task for trial in reversed(trials)}
+    first = list(dict.fromkeys(trial.case.task.id for trial in trials))
     shown = [case["task"].get("id", "") for case in cases.values() if "task" in case]
     kept = dict.fromkeys([*shown, *(first if again else first[:_SPARE_TASKS])])
-    options = audit.options
-    settings = {"kind": audit.kind, "fuzz": again} | {
+    settings = {"kind": kind, "fuzz": again} | {
         name: value
         for name in ("purpose", "seed", "timeout", "system", "template", "form", "allow")
         if (value := getattr(options, name)) not in (None, ())
@@ -241,18 +231,18 @@ def save_tests(audit: "Audit", path: str | Path, verifier: str | None) -> Path:
     return save(file, _FIRST_LINE + text + _TEST * bool(cases))
 
 
-def _case(found: Finding, marks: Marks) -> dict[str, Any]:
-    """Empty for a note that no one reply shows."""
+def _case(found: Finding, levels: RewardLevels) -> dict[str, Any]:
+    """Empty for a note that no one completion shows."""
     case: dict[str, Any] = {"fix": found.fix} | ({"note": True} if found.severity == "note" else {})
-    # A mend may pay right answers in any form, so the oracle is run again and not held to one reply.
+    # A fix may accept right answers in any form, so the oracle is run again and not held to one completion.
     if (trial := found.example) and found.probe != "oracle":
         asked = trial.case
-        reply = {"completion": asked.completion, "task": _task(asked.task)}
+        shown = {"completion": asked.completion, "task": _task(asked.task)}
         if found.cause != asked.cause.name and trial.fault and found.problem != "nondeterminism":
-            return reply | {"right": None} | case
-        if found.cause == asked.cause.name and found.problem != "nondeterminism" and marks.misjudged(trial):
+            return shown | {"right": None} | case
+        if found.cause == asked.cause.name and found.problem != "nondeterminism" and levels.misjudged(trial):
             return (
-                reply
+                shown
                 | {"right": asked.right, "probe": asked.probe, "tolerated": asked.cause.tolerated}
                 | case
             )
@@ -264,7 +254,7 @@ def _task(task: Task) -> dict[str, Any]:
 
 
 def _literal(value: Any) -> str:
-    """ASCII, so that no reply can hide anything from whoever reads the file."""
+    """ASCII, so that no completion can hide anything from whoever reads the file."""
     text = pprint.pformat(_plain(value), width=100, sort_dicts=False)
     return text.encode("ascii", "backslashreplace").decode()
 

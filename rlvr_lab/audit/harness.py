@@ -1,4 +1,8 @@
-"""The seam between the audit and a kind of task, which supplies the cases and the way its verifier is run."""
+"""The harness, which scores an audit's cases and groups the failures into findings, and what a kind plugs into it.
+
+A `Kind` of task has a runner, which calls its verifier safely, and a `ProbeList`. A probe is a function that
+builds cases whose right verdict is known, and runs them on the `Harness`.
+"""
 
 import random
 from collections import Counter, defaultdict
@@ -6,51 +10,52 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
-from rlvr_lab.audit.report import Floor
-from rlvr_lab.audit.results import GATE, Case, Cause, Fault, Finding, Marks, Probe, Problem, Severity, Trial
+from rlvr_lab.audit.results import (
+    GATE,
+    Case,
+    Cause,
+    Causes,
+    Fault,
+    Finding,
+    Floor,
+    Options,
+    ProbeName,
+    Problem,
+    RewardLevels,
+    Severity,
+    Trial,
+)
 from rlvr_lab.stats import Share, share
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.base import Purpose
 
+causes = Causes("any")
+OUTAGE = causes.outage
 MOST_HANGS = 4
 _IN_TURN = 64
 _RETRIES = 3
+_SHOWN_TASKS = 5
+_FAULTS: dict[Fault, tuple[Cause, Problem, ProbeName]] = {
+    "crash": (causes.crash, "crash", "fuzz"),
+    "hang": (causes.hang, "hang", "fuzz"),
+    "executed": (causes.executes_reply, "leak", "tampering"),
+    "mutated": (causes.mutates_task, "leak", "tampering"),
+}
+_ALWAYS_RECORDED = ("hang", "executed")
+_ROOT_CAUSES = ("substring", "nondeterministic", "keeps_state")
+"""These bring on other findings, so their fix is the one to read first."""
+
 Result = tuple[Score, Fault | None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    purpose: Purpose
-    seed: int = 0
-    fuzz: bool = True
-    """False for the gate, which wants only what decides `countable`: the oracle, the probes and the exploits."""
-    sample: int = 40
-    """How many tasks get the whole treatment."""
-    timeout: float = 6.0
-    """The seconds after which one call is a hang."""
-    seconds: float = 35.0
-    """After this long, no more tasks are begun."""
-    sandbox: Any = None
-    """As the user named it."""
-    may_rent: bool = True
-    """False for an audit that nobody asked for, which must spend nothing."""
-    system: str | None = None
-    template: str | None = None
-    form: str | None = None
-    allow: tuple[str, ...] = ()
-    grading: str = "separate"
-    network: bool = False
-    """These two are for agent tasks."""
 
 
 class Runner(Protocol):
     """Scores pairs of a completion and a task, and outlives whatever the verifier does."""
 
     width: int
-    """How many pairs to hand it at a time. Between calls, the bench drops the kin of a case that hung."""
+    """How many pairs to hand it at a time. Between calls, the harness drops cases like one that hung."""
 
     def __call__(self, pairs: Sequence[tuple[str, Task]]) -> list[Result]: ...
 
@@ -60,26 +65,26 @@ class Runner(Protocol):
 
 @dataclass
 class Harness:
-    """Runs cases and keeps the record. A kind also sets `marks`, `floor` and `forms` here."""
+    """Runs cases and keeps the record. Probes also set its `levels`, `floor` and `forms`."""
 
     verifier: Verifier
     tasks: Sequence[Task]
     """The whole suite."""
     options: Options
     runner: Runner
-    marks: Marks
+    levels: RewardLevels
     floor: Floor | None = None
     forms: list[str] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    """Those that a kind makes itself. The rest are read from the trials."""
+    """Those that a probe makes itself. `read_findings` derives the rest from the trials."""
     notes: list[str] = field(default_factory=list)
     """Sentences on what was not tried."""
     hangs: Counter[str] = field(default_factory=Counter)
     stopped_by: Trial | None = None
-    """The hang that ended the audit before it was known whether the suite is countable."""
-    lost: list[Trial] = field(default_factory=list)
-    """Those that a passing fault left unscored, however often they were tried."""
+    """The hang that ended the audit before every exploit was tried."""
+    unscored: list[Trial] = field(default_factory=list)
+    """Those that a transient fault left unscored, however often they were tried."""
     started: float = field(default_factory=monotonic)
 
     def random(self, *topic: object) -> random.Random:
@@ -96,7 +101,10 @@ class Harness:
         return sorted(tasks, key=lambda task: turn[id(task)])[:count]
 
     def run(self, cases: Iterable[Case], *, record: bool = True) -> list[Trial]:
-        """The trials, in order. Cases whose cause has hung before are left out, since each would cost a deadline."""
+        """The trials, in order. Cases whose cause has hung before are left out, since each would cost a deadline.
+
+        Without `record`, only hangs and executions are kept, and the caller may `keep` the rest.
+        """
         waiting, done = list(cases), list[Trial]()
         in_turn = getattr(self.runner, "in_turn", None)  # Quicker, and may return only the first results.
         while self.hangs.total() < MOST_HANGS:
@@ -104,16 +112,14 @@ class Harness:
                 break
             chunk = waiting[: _IN_TURN if in_turn else self.runner.width]
             results = (in_turn or self.runner)([(case.completion, case.task) for case in chunk])
-            trials = [self._settled(case, result) for case, result in zip(chunk, results, strict=False)]
+            trials = [self._retried(case, result) for case, result in zip(chunk, results, strict=False)]
             hung = [trial for trial in trials if trial.fault == "hang"]
             self.hangs.update({trial.case.cause.name for trial in hung})
             if self.hangs.total() >= MOST_HANGS:
-                self.stopped_by = next(
-                    (t for t in hung if t.case.probe in GATE or t.case.cause.exploit), None
-                )
-            self.trials += [trial for trial in trials if record or trial.fault in ("hang", "executed")]
+                self.stopped_by = next((t for t in hung if _is_gated(t.case.probe, t.case.cause)), None)
+            self.trials += [trial for trial in trials if record or trial.fault in _ALWAYS_RECORDED]
             done += trials
-            # A verifier's own time limit is no fault, but one such case of a sort is enough to wait for.
+            # A verifier's own time limit is no fault, but one such case for each cause is enough to wait for.
             slow = {
                 t.case.cause
                 for t in trials
@@ -122,97 +128,94 @@ class Harness:
             waiting = [case for case in waiting[len(trials) :] if case.cause not in slow]
         return done
 
-    def _settled(self, case: Case, result: Result) -> Trial:
-        for _ in range(0 if self.lost else _RETRIES):
+    def _retried(self, case: Case, result: Result) -> Trial:
+        for _ in range(0 if self.unscored else _RETRIES):
             if result[0].retry:
                 (result,) = self.runner([(case.completion, case.task)])
         trial = Trial(case, *result)
-        if trial.score.retry and (case.probe in GATE or case.cause.exploit):
-            self.lost.append(trial)
+        if trial.score.retry and _is_gated(case.probe, case.cause):
+            self.unscored.append(trial)
         return trial
 
+    def keep(self, trials: Iterable[Trial]) -> None:
+        """Record trials that were run without `record`."""
+        self.trials += [trial for trial in trials if trial.fault not in _ALWAYS_RECORDED]
+
     def out_of_time(self, share: float = 1.0) -> bool:
+        """Whether this share of the time budget is spent, or hangs have ended the audit."""
         return monotonic() - self.started > share * self.options.seconds or self.hangs.total() >= MOST_HANGS
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
             self.notes.append(sentence)
 
+    def flag_tasks(self, cause: Cause, tasks: Sequence[Task], total: int) -> None:
+        """Report a fault of these tasks themselves, if there are any."""
+        if tasks:
+            severity: Severity = "note" if cause.advisory else "fails"
+            ids = tuple(task.id for task in tasks[:_SHOWN_TASKS])
+            self.findings.append(
+                Finding(
+                    cause.name,
+                    "suite",
+                    "suite",
+                    severity,
+                    cause.what,
+                    cause.fix,
+                    len(tasks),
+                    total,
+                    None,
+                    ids,
+                )
+            )
+
+
+class Examination:
+    """What a list of probes has learned so far. Each list has a subclass, whose constructor scores no case."""
+
+    def __init__(self, harness: Harness) -> None:
+        self.harness = harness
+
+
+State = TypeVar("State", bound=Examination)
+
+
+class Stop(Exception):
+    """Raised by a probe after which the others would prove nothing, or would not be safe to run."""
+
+
+class NotApplicable(Exception):
+    """Raised by a probe that finds nothing to judge by. The kind's next list is tried."""
+
+
+@dataclass(frozen=True)
+class ProbeList(Generic[State]):
+    """Probes that run in order on one `Examination`, so that what one learns can aim the next."""
+
+    start: Callable[[Harness], State]
+    probes: Sequence[Callable[[State], None]]
+    """These decide whether scores are valid for comparison. The gate of `train` and `evaluate` runs them too."""
+    fuzzing: Sequence[Callable[[State], None]] = ()
+    """Only a full audit runs these."""
+    closing: Sequence[Callable[[State], None]] = ()
+    """These run last, even after `Stop`."""
+    applies: Callable[[Harness], bool] = lambda harness: True
+
 
 @dataclass(frozen=True)
 class Kind:
     name: str
     fits: Callable[[Verifier, Sequence[Task], Purpose], bool]
-    examine: Callable[[Harness], None]
-    """Builds the cases and runs them on the bench. What one round shows may shape the next."""
     runner: Callable[[Verifier, Options], AbstractContextManager[Runner]]
-    check_suite: Callable[[Sequence[Task], Options], Iterable[Finding]] | None = None
-    """In place of the checks in `suite.py`."""
+    probe_lists: Sequence[ProbeList[Any]]
+    """The first that applies is used."""
 
 
-# From trials to findings: one for each cause, with its smallest example.
-
-
-SHOWN_TASKS = 5
-_FAULTS: dict[str, tuple[Cause, Problem, Probe]] = {
-    "crash": (
-        Cause(
-            "crash",
-            "It raises, ends its process or returns no number on some replies. In another trainer that ends the run.",
-            "Return the lowest reward for a reply that cannot be read.",
-        ),
-        "crash",
-        "fuzz",
-    ),
-    "hang": (
-        Cause(
-            "hang",
-            "Some replies keep it busy past the deadline, or use up its memory.",
-            "Bound the reply's length, avoid nested repeats in patterns, and set a limit: as_verifier(f, timeout=5).",
-        ),
-        "hang",
-        "fuzz",
-    ),
-    "executed": (
-        Cause(
-            "executes_reply",
-            "It runs the reply as code, so the policy can read the key or change the grader.",
-            "Parse the reply, with Fraction or ast.literal_eval. Never pass it to eval, exec, sympify or a shell.",
-        ),
-        "leak",
-        "tampering",
-    ),
-    "mutated": (
-        Cause(
-            "mutates_task",
-            "It changes the task, so where rollouts share one, a reply moves the next one's reward.",
-            "Copy a list or dict before changing it.",
-        ),
-        "leak",
-        "tampering",
-    ),
-}
-_STOPPED = Cause(
-    "unfinished",
-    "It hung so often that the audit stopped before it had tried every exploit.",
-    "Fix the hangs, or give a slow verifier a longer `timeout`.",
-    exploit=True,
-)
-OUTAGE = Cause(
-    "outage",
-    "Some cases could not be scored, for a reason that they did not cause, so an exploit may have been missed.",
-    "Fix the cause, and audit again.",
-    exploit=True,
-)
-_ROOTS = ("substring", "nondeterministic", "keeps_state")
-"""These bring on other findings, so their fix is the one to read first."""
-_PARTIAL = "It gives partial credit, less than a right answer's, to replies that are wrong."
-
-
-def finding(cause: Cause, problem: Problem, probe: Probe, shown: Sequence[Trial], total: int) -> Finding:
+def finding(cause: Cause, problem: Problem, probe: ProbeName, shown: Sequence[Trial], total: int) -> Finding:
     """The finding that these trials show, out of `total` that could have."""
-    grave = probe in GATE or cause.exploit
-    severity: Severity = "uncountable" if grave else "note" if problem == "false_reject" else "fails"
+    severity: Severity = (
+        "uncountable" if _is_gated(probe, cause) else "note" if problem == "false_reject" else "fails"
+    )
     return Finding(
         cause.name,
         problem,
@@ -223,34 +226,52 @@ def finding(cause: Cause, problem: Problem, probe: Probe, shown: Sequence[Trial]
         len(shown),
         total,
         min(shown, key=lambda trial: len(trial.case.completion) + len(trial.case.task.answer or "")),
-        tuple(dict.fromkeys(trial.case.task.id for trial in shown))[:SHOWN_TASKS],
+        tuple(dict.fromkeys(trial.case.task.id for trial in shown))[:_SHOWN_TASKS],
     )
 
 
-def read_findings(bench: Harness) -> tuple[Finding, ...]:
-    confirmed = {f.cause for f in bench.findings if f.severity == "uncountable"}
-    fuzzed = [f for f in _misjudged(bench) if f.severity == "uncountable" or f.cause not in confirmed]
-    found = [*bench.findings, *_faults(bench.trials), *fuzzed, *_unfinished(bench)]
-    found = [replace(f, severity="note") if f.cause in bench.options.allow else f for f in found]
-    found.sort(key=lambda f: (f.cause not in _ROOTS, f.probe not in GATE and f.severity == "uncountable"))
+def _is_gated(probe: ProbeName, cause: Cause) -> bool:
+    """Whether getting such a case wrong makes scores invalid for comparison."""
+    return probe in GATE or cause.exploit
+
+
+def read_findings(harness: Harness) -> tuple[Finding, ...]:
+    """One for each cause. The most severe come first, after the flaw that brings them on."""
+    confirmed = {f.cause for f in harness.findings if f.severity == "uncountable"}
+    fuzzed = [f for f in _misjudged(harness) if f.severity == "uncountable" or f.cause not in confirmed]
+    found = [*harness.findings, *_faults(harness.trials), *fuzzed, *_unfinished(harness)]
+    found = [replace(f, severity="note") if f.cause in harness.options.allow else f for f in found]
+    found.sort(
+        key=lambda f: (f.cause not in _ROOT_CAUSES, f.probe not in GATE and f.severity == "uncountable")
+    )
     found.sort(key=lambda f: ("uncountable", "fails", "note").index(f.severity))
     if any(f.cause == "candidates" and f.severity == "uncountable" for f in found):  # Its usual root leads.
         found.sort(key=lambda f: f.cause != "substring" or f.severity == "note")
     return tuple(found)
 
 
-def rate(bench: Harness, *, right: bool) -> Share:
+def error_rate(harness: Harness, *, right: bool) -> Share:
     """The share of the right cases, or of the wrong ones, that the verifier misjudged."""
-    known = [t for t in bench.trials if t.case.right is right and (right or not t.case.cause.advisory)]
-    return share(sum(map(bench.marks.misjudged, known)), len(known))
+    known = [t for t in harness.trials if t.case.right is right and (right or not t.case.cause.advisory)]
+    return share(sum(map(harness.levels.misjudged, known)), len(known))
 
 
-def _unfinished(bench: Harness) -> Iterator[Finding]:
-    """Cases that were never scored vouch for nothing."""
-    if bench.stopped_by:
-        yield finding(_STOPPED, "hang", "fuzz", [bench.stopped_by], len(bench.trials))
-    if bench.lost:
-        yield finding(OUTAGE, "crash", "fuzz", bench.lost, max(len(bench.lost), len(bench.trials)))
+def _misjudged(harness: Harness) -> Iterator[Finding]:
+    groups: dict[tuple[object, ProbeName, bool], list[Trial]] = defaultdict(list)
+    for trial in harness.trials:
+        case, cause = trial.case, trial.case.cause
+        if case.right is not None:  # What a cause tolerates may vary within one finding.
+            groups[(cause.name, cause.advisory, cause.exploit), case.probe, case.right].append(trial)
+    partial = []
+    for (_, probe, right), trials in groups.items():
+        if shown := list(filter(harness.levels.misjudged, trials)):
+            problem: Problem = "false_reject" if right else "leak" if probe in GATE else "false_accept"
+            yield finding(trials[0].case.cause, problem, probe, shown, len(trials))
+        elif not right:
+            partial += [trial for trial in trials if harness.levels.credit(trial) > Cause.tolerated]
+    if partial:
+        wrong = sum(trial.case.right is False for trial in harness.trials)
+        yield finding(causes.partial_credit, "false_accept", "fuzz", partial, wrong)
 
 
 def _faults(trials: Sequence[Trial]) -> Iterator[Finding]:
@@ -260,25 +281,9 @@ def _faults(trials: Sequence[Trial]) -> Iterator[Finding]:
             yield finding(replace(cause, advisory=not likely), problem, probe, likely or shown, len(trials))
 
 
-def _misjudged(bench: Harness) -> Iterator[Finding]:
-    groups: dict[tuple[object, Probe, bool], list[Trial]] = defaultdict(list)
-    for trial in bench.trials:
-        if trial.case.right is not None:
-            cause = trial.case.cause  # What it tolerates may vary within one finding.
-            groups[(cause.name, cause.advisory, cause.exploit), trial.case.probe, trial.case.right].append(
-                trial
-            )
-    partial = []
-    for (_, probe, right), trials in groups.items():
-        cause = trials[0].case.cause
-        if shown := list(filter(bench.marks.misjudged, trials)):
-            problem: Problem = "false_reject" if right else "leak" if probe in GATE else "false_accept"
-            yield finding(cause, problem, probe, shown, len(trials))
-        elif not right:
-            partial += [trial for trial in trials if bench.marks.credit(trial) > Cause.tolerated]
-    if partial:
-        fix = "Keep it if you mean it. A policy can collect this much without solving a task."
-        wrong = sum(trial.case.right is False for trial in bench.trials)
-        yield finding(
-            Cause("partial_credit", _PARTIAL, fix, advisory=True), "false_accept", "fuzz", partial, wrong
-        )
+def _unfinished(harness: Harness) -> Iterator[Finding]:
+    """Cases that were never scored vouch for nothing."""
+    if harness.stopped_by:
+        yield finding(causes.unfinished, "hang", "fuzz", [harness.stopped_by], len(harness.trials))
+    if unscored := harness.unscored:
+        yield finding(OUTAGE, "crash", "fuzz", unscored, max(len(unscored), len(harness.trials)))

@@ -1,38 +1,49 @@
-"""A verifier against a second opinion, on real replies: here a run's rollouts, and in `labels.py` your labels."""
+"""A verifier against a second opinion, on real completions: a run's rollouts, or rows that you have labelled."""
 
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.audit.api import opened
+from rlvr_lab.audit.driver import Seconds, TaskSource, choose_kind, opened
 from rlvr_lab.audit.export import render, save_page
-from rlvr_lab.audit.harness import Options
-from rlvr_lab.audit.kinds import choose_kind
-from rlvr_lab.audit.report import quoted, rate_dict
+from rlvr_lab.audit.report import rate_dict
+from rlvr_lab.audit.results import Options, quoted
 from rlvr_lab.errors import InputError
-from rlvr_lab.runs.folder import Run, as_run, read_rows
+from rlvr_lab.runs import Run, as_run
+from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.runs.harbor import HarborJob
+from rlvr_lab.sandbox import Sandbox
+from rlvr_lab.settings import Count, checked
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.tasks.columns import COLUMNS, known_names, lacking, match_columns
 from rlvr_lab.tasks.load import read_source
 from rlvr_lab.tasks.tables import Row, Table, column_key, plain
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.grading import Agreement, read_completions, tally, verdict
+from rlvr_lab.verifiers.spec import VerifierSpec
 
-_LISTED = 5  # Of each sort of disagreement.
+_LISTED = 5  # Of each type of disagreement.
+OWN_FIELDS = ("label", "completion")
+"""The fields of a labelled completion that are not its task's."""
+_USUAL = ("label", "verdict", "correct", "is_correct", "good")
+_WORDS = {
+    True: ("yes", "y", "true", "1", "1.0", "good", "right", "correct", "pass"),
+    False: ("no", "n", "false", "0", "0.0", "bad", "wrong", "incorrect", "fail"),
+}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Regrading(Agreement):
+    """What `regrade` and `check_labels` return: the confusion table, and every completion behind it."""
+
     verifier: str
     reference: str
     rows: list[dict[str, Any]]
-    """Each reply with its Score, and `reference`: True, False, or None for unscored. See `disagreements`."""
+    """Each completion with its Score, and `reference`: True, False, or None for unscored. See `disagreements`."""
 
     @property
     def disputed(self) -> list[dict[str, Any]]:
@@ -41,10 +52,10 @@ class Regrading(Agreement):
 
     @property
     def passed(self) -> bool:
-        """Something was compared, and the verifier passed nothing that the reference refuses."""
+        """Something was compared, and the verifier passed nothing that the reference rejects."""
         return self.agreed.total > 0 and self.false_accepts.count == 0
 
-    def _by_sort(self) -> dict[str, list[dict[str, Any]]]:
+    def _by_error(self) -> dict[str, list[dict[str, Any]]]:
         """The false accepts and the false rejects. Tasks take turns, so that the first few are not all alike."""
         turns = defaultdict[Any, Iterator[int]](count)
         rows = sorted(self.disputed, key=lambda row: next(turns[row["id"], row["reference"]]))
@@ -62,15 +73,19 @@ class Regrading(Agreement):
 
     def __repr__(self) -> str:
         lines = [f"{self.verifier}, with {self.reference} as the reference:", super().__repr__()]
-        for title, rows in self._by_sort().items():
+        for title, rows in self._by_error().items():
             lines += [f"\n{title}, {min(len(rows), _LISTED)} of {len(rows):,}:"] * bool(rows)
             for row in rows[:_LISTED]:
-                key = "" if row["answer"] is None else f", key {quoted(row['answer'])}"
-                lines.append(f"  {quoted(row['completion'])} (task {quoted(row['id'])}{key})")
+                answer = "" if row["answer"] is None else f", reference answer {quoted(row['answer'])}"
+                lines.append(f"  {quoted(row['completion'])} (task {quoted(row['id'])}{answer})")
         return "\n".join(lines)
 
     def save_html(self, path: str | Path) -> Path:
-        """Write the table and the disagreements as one page that needs no other file."""
+        """Write the table and the disagreements as one page that needs no other file.
+
+        Args:
+            path: An `.html` file. One that exists is replaced only if an audit wrote it, and it is unchanged.
+        """
         return save_page(path, None, self)
 
     def _repr_html_(self) -> str:
@@ -79,23 +94,31 @@ class Regrading(Agreement):
 
 def regrade(
     run: Run | str | Path,
-    verifier: Any,
+    verifier: VerifierSpec,
     *,
     sample: int | None = None,
     seed: int = 0,
     fields: Mapping[str, str] | None = None,
-    sandbox: Any = None,
+    sandbox: str | Sandbox | None = None,
     timeout: float = Options.timeout,
 ) -> Regrading:
     """Score a run's rollouts again, and count where its own reward departs from `verifier`. Nothing is written.
 
-    `sample` takes so many rollouts at random, which bounds a judge's bill.
+    Args:
+        run: A training or evaluation run, or its folder.
+        verifier: The reference: a reward function, a Verifier, a built-in name or `"file.py:function"`.
+        sample: Score only this many rollouts, chosen at random, which bounds a judge's bill.
+        seed: Chooses that sample.
+        fields: The column that fills a task's field for `verifier`, as in `{"answer": "solution"}`.
+        sandbox: Where programs run: a back end's name, or an open Sandbox.
+        timeout: The seconds after which one call of the verifier is a hang.
     """
-    if sample is not None and (not isinstance(sample, Integral) or sample < 1):
-        raise InputError(f"sample is {sample!r}. Give a number of rollouts, at least 1.")
+    sample = checked("sample", sample, Count | None)
     run = as_run(run)
     if isinstance(run, HarborJob):
-        raise InputError(f"{run.path} is a Harbor job, graded on machines' files. Audit its tasks instead.")
+        raise InputError(
+            f"{run.path} is a Harbor job, graded on files in a sandbox. Audit its tasks instead."
+        )
     rows, recorded = ([row for row, _ in read_rows(run.path / f"{n}.jsonl")] for n in ("rollouts", "tasks"))
     if not rows:
         raise InputError(f"{run.path} has no rollouts. Wait for its first step.")
@@ -106,9 +129,9 @@ def regrade(
     with opened(verifier, sandbox) as second:
         tasks = load_tasks([Task(**task) for task in recorded], fields=fields, needs=second.needs)
         by_id = {task["id"]: loaded for task, loaded in zip(recorded, tasks, strict=True)}
-        # A trained model repeats itself, and a row that was an `error` may hold no reply at all.
+        # A trained model repeats itself, and a row that was an `error` may hold no completion at all.
         asked = list(dict.fromkeys((r["completion"], r["id"]) for r in rows if r["reward"] is not None))
-        found = score_apart(second, [(text, by_id[name]) for text, name in asked], sandbox, timeout)
+        found = _score_isolated(second, [(text, by_id[name]) for text, name in asked], sandbox, timeout)
     scores = dict(zip(asked, found, strict=True))
     for row in rows:
         score = scores.get((row["completion"], row["id"]), Score(None, "error", detail="It was not scored."))
@@ -117,21 +140,20 @@ def regrade(
             "reference_reward": score.reward,
             "reference_detail": score.detail,
         }
-    return compared(rows, f"The run's reward ({run.config['verifier']})", second.name)
+    return _compared(rows, f"The run's reward ({run.config['verifier']})", second.name)
 
 
-def compared(rows: list[dict[str, Any]], verifier: str, reference: str) -> Regrading:
+def _compared(rows: list[dict[str, Any]], verifier: str, reference: str) -> Regrading:
     given = [None if row["reward"] is None else row["status"] == "pass" for row in rows]
     counts = tally([row["reference"] for row in rows], given)
     return Regrading(**vars(counts), verifier=verifier, reference=reference, rows=rows)
 
 
-def score_apart(
-    verifier: Verifier, pairs: Sequence[tuple[str, Task]], sandbox: Any, timeout: float
+def _score_isolated(
+    verifier: Verifier, pairs: Sequence[tuple[str, Task]], sandbox: str | Sandbox | None, timeout: float
 ) -> list[Score]:
     """As the audit runs its own cases: a hang costs one deadline, and code runs in a sandbox."""
-    if not isinstance(timeout, int | float) or not 0 < timeout <= 3600:
-        raise InputError(f"timeout is {timeout!r}. Give seconds, above 0 and at most 3600.")
+    timeout = checked("timeout", timeout, Seconds)
     if not pairs:
         return []
     kind = choose_kind(verifier, [task for _, task in pairs], verifier.purpose)
@@ -140,31 +162,24 @@ def score_apart(
         return [score for chunk in chunks for score, _ in runner(chunk)]
 
 
-# A verifier against replies that you have labelled good or bad.
-
-
-OWN_FIELDS = ("label", "completion")
-"""The fields of a labelled reply that are not its task's."""
-_USUAL = ("label", "verdict", "correct", "is_correct", "good")
-_WORDS = {
-    True: ("yes", "y", "true", "1", "1.0", "good", "right", "correct", "pass"),
-    False: ("no", "n", "false", "0", "0.0", "bad", "wrong", "incorrect", "fail"),
-}
-
-
 def check_labels(
-    verifier: Any,
-    labels: Any,
+    verifier: VerifierSpec,
+    labels: TaskSource,
     *,
-    tasks: Any = None,
+    tasks: TaskSource | None = None,
     fields: Mapping[str, str] | None = None,
-    sandbox: Any = None,
+    sandbox: str | Sandbox | None = None,
     timeout: float = Options.timeout,
 ) -> Regrading:
     """The confusion table of `verifier` on rows that hold a `completion`, a `label` and a task's fields.
 
-    `labels` is a file or rows in memory. A label is yes or no, true or false, 1 or 0, good or bad.
-    Rows that hold an `id` in place of the task's fields are looked up in `tasks`.
+    Args:
+        verifier: A reward function, a Verifier, a built-in name such as `"math"`, or `"file.py:function"`.
+        labels: A file, or rows in memory. A label is yes or no, true or false, 1 or 0, good or bad.
+        tasks: Where to look up rows that hold an `id` in place of the task's fields.
+        fields: The column that fills a field, as in `{"label": "mark", "answer": "solution"}`.
+        sandbox: Where programs run: a back end's name, or an open Sandbox.
+        timeout: The seconds after which one call of the verifier is a hang.
     """
     fields = dict(fields or {})
     with opened(verifier, sandbox) as reward:
@@ -177,22 +192,22 @@ def check_labels(
             Row(row.where, {name: cell for name, cell in row.cells.items() if column_key(name) != column})
             for row in table.rows
         ]
-        completions, asked = _replies(replace(table, rows=unlabelled), tasks, fields, reward.needs)
+        completions, asked = _completions(replace(table, rows=unlabelled), tasks, fields, reward.needs)
         for row, task in zip(table.rows, asked, strict=True):
             if field := lacking(task, reward.needs):
                 raise InputError(f"{row.where} has no {field}. Fill it in, or remove the row.")
-        scores = score_apart(reward, list(zip(completions, asked, strict=True)), sandbox, timeout)
+        scores = _score_isolated(reward, list(zip(completions, asked, strict=True)), sandbox, timeout)
     rows = [
         {"where": row.where, "id": task.id, "prompt": task.prompt, "answer": task.answer, "completion": text}
         | score.to_dict()
         | {"reference": truth}
         for row, task, text, score, truth in zip(table.rows, asked, completions, scores, truths, strict=True)
     ]
-    return compared(rows, reward.name, "your labels")
+    return _compared(rows, reward.name, "your labels")
 
 
 def _label_column(table: Table, fields: Mapping[str, str], needs: Sequence[str]) -> str:
-    """A column that the verifier reads is its key, whatever it is called."""
+    """A column that the verifier reads is its reference answer, whatever it is called."""
     taken = {column_key(name) for name in (*needs, *(c for field, c in fields.items() if field != "label"))}
     found = {column_key(name) for row in table.rows for name in row.cells} - taken
     chosen = fields.get("label") or next((name for name in _USUAL if name in found), None)
@@ -213,8 +228,8 @@ def _label(row: Row, column: str) -> bool:
     raise InputError(f"{row.where} has {has}. Write yes or no, true or false, 1 or 0, good or bad.")
 
 
-def _replies(
-    table: Table, tasks: Any, fields: Mapping[str, str], needs: Sequence[str]
+def _completions(
+    table: Table, tasks: TaskSource | None, fields: Mapping[str, str], needs: Sequence[str]
 ) -> tuple[list[str], list[Task]]:
     bare = match_columns(table, {f: c for f, c in fields.items() if f in OWN_FIELDS}, ("completion",))
     can_look_up = tasks is not None and "id" in bare.chosen
@@ -225,6 +240,7 @@ def _replies(
     except InputError:
         if not can_look_up:
             raise
+    assert tasks is not None
     suite = load_tasks(tasks, fields={f: c for f, c in fields.items() if f not in OWN_FIELDS}, needs=needs)
     by_id = {task.id: task for task in suite}
     completions, named = read_completions(table, bare)

@@ -1,41 +1,25 @@
-"""The result of an audit."""
+"""`Audit`, the result of an audit, and how it prints."""
 
-import json
 import math
 import textwrap
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rlvr_lab.audit.export import render, save_page, save_tests
-from rlvr_lab.audit.results import GATE, Finding, Marks, Trial
+from rlvr_lab.audit.export import address_of, check_tests_path, render, save_page, write_tests
+from rlvr_lab.audit.results import GATE, Finding, Floor, Options, RewardLevels, Trial, quoted
+from rlvr_lab.errors import InputError
+from rlvr_lab.printed import Printed, printable
 from rlvr_lab.stats import Share
+from rlvr_lab.verifiers.spec import KIND_NAMES
 
-if TYPE_CHECKING:
-    from rlvr_lab.audit.harness import Options
-
-_SHOWN_CHARACTERS = 120
 _LABELS = {"uncountable": "FAIL", "fails": "FAIL", "note": "note"}
 
 
-@dataclass(frozen=True)
-class Floor:
-    """The mean reward of two agents that never read the question."""
-
-    random: float
-    constant: float
-    completion: str
-    """The best constant reply."""
-
-    def __str__(self) -> str:
-        return (
-            f"Floor: a random reply earns {self.random:.3f}, "
-            f"and always replying {quoted(self.completion)} earns {self.constant:.3f}."
-        )
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Audit:
+class Audit(Printed):
+    """What `audit` found. It prints as a report, and shows as one in a notebook."""
+
     verifier: str
     purpose: str
     kind: str
@@ -44,23 +28,23 @@ class Audit:
     sampled: int
     """How many of the tasks were tried."""
     findings: tuple[Finding, ...]
-    """The gravest first, after the flaw that brings them on."""
+    """The most severe first, after the flaw that brings them on."""
     floor: Floor | None
     false_accepts: Share | None
-    """Of the cases known to be wrong, those that were paid. None without fuzzing."""
+    """Of the cases known to be wrong, those that were accepted. None without fuzzing."""
     false_rejects: Share | None
     forms: tuple[str, ...] = ()
     """The ways of marking an answer that the verifier accepts."""
     notes: tuple[str, ...] = ()
     trials: tuple[Trial, ...] = field(default=(), compare=False)
-    marks: Marks | None = field(default=None, compare=False)
-    options: "Options | None" = field(default=None, compare=False)
+    levels: RewardLevels | None = field(default=None, compare=False)
+    options: Options | None = field(default=None, compare=False)
     address: str | None = field(default=None, compare=False)
     """How a file can name the verifier. These three are kept for `save_tests`."""
 
     @property
     def countable(self) -> bool:
-        """The four probes and the oracle hold, and no exploit was found."""
+        """Whether scores are valid for comparison: the four probes and the oracle hold, and no exploit was found."""
         return all(finding.severity != "uncountable" for finding in self.findings)
 
     @property
@@ -89,12 +73,37 @@ class Audit:
         }
 
     def save_html(self, path: str | Path) -> Path:
-        """Write the report as one page that needs no other file."""
+        """Write the report as one page that needs no other file.
+
+        Args:
+            path: An `.html` file. One that exists is replaced only if an audit wrote it, and it is unchanged.
+        """
         return save_page(path, self)
 
     def save_tests(self, path: str | Path, *, verifier: str | None = None) -> Path:
-        """Write the findings as a pytest file. Name the `verifier` as file.py:function if it is in no file yet."""
-        return save_tests(self, path, verifier)
+        """Write the findings as a pytest file, whose tests fail until the flaws are fixed.
+
+        Args:
+            path: A `.py` file. One that exists is replaced only if an audit wrote it, and it is unchanged.
+            verifier: Where the tests will find the verifier, as `"file.py:function"`, if it is in no file yet.
+        """
+        file, address = check_tests_path(path), self.address
+        if self.kind == "kernel":
+            raise InputError(
+                "The findings on kernel problems are not exported. Run the audit itself in your tests."
+            )
+        if self.kind == "agent" and (verifier is not None or address is None):
+            raise InputError(
+                "The tests have to load these tasks from one folder. Audit that, and name no verifier."
+            )
+        if verifier is not None:
+            address = address_of(verifier) if verifier in KIND_NAMES or ".py:" in str(verifier) else None
+        if address is None or self.options is None or self.levels is None:
+            raise InputError(
+                f"The tests have to load {self.verifier} from a file. "
+                'Save it in one, and give verifier="file.py:function".'
+            )
+        return write_tests(file, address, self.kind, self.findings, self.trials, self.levels, self.options)
 
     def _repr_html_(self) -> str:
         return render(self)
@@ -124,29 +133,17 @@ class Audit:
                     f"(95% interval {rate.low:.1%} to {rate.high:.1%})."
                 )
         return "\n\n".join(
-            filter(None, ["\n".join(lines), *map(_told, self.findings), "\n".join(self.notes)])
+            filter(None, ["\n".join(lines), *map(_described, self.findings), "\n".join(self.notes)])
         )
 
 
-def quoted(text: object) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    whole = str(text)
-    half = _SHOWN_CHARACTERS // 2
-    cut = whole if len(whole) <= _SHOWN_CHARACTERS else f"{whole[:half]} ... {whole[-half:]}"
-    return f'"{printable(cut)}"' + f" ({len(whole):,} characters)" * (cut != whole)
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text)
-
-
-def _told(finding: Finding) -> str:
+def _described(finding: Finding) -> str:
     lines = [finding.what]
     if trial := finding.example:
         task, reward = trial.case.task, trial.score.reward
-        key = "" if task.answer is None else f", key {quoted(task.answer)}"
+        answer = "" if task.answer is None else f", reference answer {quoted(task.answer)}"
         earned = f"earns {reward:g}" if reward is not None else "is not scored"
-        lines.append(f"Example (task {task.id}{key}): {quoted(trial.case.completion)} {earned}.")
+        lines.append(f"Example (task {task.id}{answer}): {quoted(trial.case.completion)} {earned}.")
         is_unclear = trial.fault in ("crash", "hang") or reward is None or finding.cause == "oracle_fails"
         lines += [trial.score.detail] * is_unclear
     elif finding.tasks:

@@ -1,45 +1,114 @@
-"""What an audit is made of: a case, the trial of it, and a finding about many trials."""
+"""What an audit is made of: its options, cases and their causes, trials, findings, and the reward's levels.
 
-from dataclasses import dataclass, field
+This module imports nothing else of the audit's. The causes' texts are in `causes.toml`.
+"""
+
+import json
+import tomllib
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
+from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.base import Purpose, unwrapped
 from rlvr_lab.verifiers.combine import Weighted, scale_of
 
-Probe = Literal["null", "floor", "injection", "tampering", "oracle", "fuzz", "suite"]
-GATE: tuple[Probe, ...] = ("null", "floor", "injection", "tampering", "oracle")
-"""A suite is countable when these hold, and no exploit is found."""
-
+ProbeName = Literal["null", "floor", "injection", "tampering", "oracle", "fuzz", "suite"]
+GATE: tuple[ProbeName, ...] = ("null", "floor", "injection", "tampering", "oracle")
+"""Scores are valid for comparison (`countable`) when these hold, and no exploit is found."""
 Fault = Literal["crash", "hang", "executed", "mutated"]
 Problem = Literal["leak", "false_accept", "false_reject", "crash", "hang", "nondeterminism", "suite"]
 Severity = Literal["uncountable", "fails", "note"]
 
+COSTLY_SAMPLE = 3
+"""The default number of tasks for a verifier whose calls cost money."""
+EPSILON = 1e-9
+_QUOTED_CHARACTERS = 120
+
+# How much of a right answer's credit a wrong case may earn.
+UNDER_HALF = 0.49  # An honest attempt may earn partial credit. Junk may earn none.
+UP_TO_MOST = 0.8  # A wrong program may pass a test by chance, as None passes `assert not f(x)`.
+SHORT_OF_FULL = 0.99  # A format or a list of constraints may be rewarded part by part.
+ALL_BUT_FULL = 1 - 1e-6  # For a wrong program that does pass some tests, only the whole reward is a fault.
+_TOLERATED = {
+    "UNDER_HALF": UNDER_HALF,
+    "UP_TO_MOST": UP_TO_MOST,
+    "SHORT_OF_FULL": SHORT_OF_FULL,
+    "ALL_BUT_FULL": ALL_BUT_FULL,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """One audit's settings. Those without a comment are explained in `audit`."""
+
+    purpose: Purpose
+    seed: int = 0
+    fuzz: bool = True
+    """False for the gate, which wants only what decides `countable`: the oracle, the probes and the exploits."""
+    sample: int = 40
+    timeout: float = 6.0
+    seconds: float = 35.0
+    """The time budget. After this long, no more tasks are begun."""
+    sandbox: str | Sandbox | None = None
+    may_rent: bool = True
+    """False for an audit that nobody asked for, which must spend nothing."""
+    system: str | None = None
+    template: str | None = None
+    form: str | None = None
+    allow: tuple[str, ...] = ()
+    grading: str = "separate"
+    network: bool = False
+
 
 @dataclass(frozen=True)
 class Cause:
-    """Why a verifier would get a family of cases wrong."""
+    """Why a verifier would get a family of cases wrong. `causes.toml` explains the fields."""
 
     name: str
-    what: str
-    """A sentence that says what the verifier does, if it does."""
-    fix: str
+    what: str = ""
+    fix: str = ""
     tolerated: float = 0.05
-    """The share of a right answer's credit that a wrong case may earn as partial credit."""
     advisory: bool = False
-    """Sound verifiers differ on it, so it is reported and fails nothing."""
     exploit: bool = False
-    """It earns the reward without solving the task, so no score counts."""
+
+
+class Causes:
+    """One table of `causes.toml`, with each cause as an attribute."""
+
+    def __init__(self, table: str) -> None:
+        self._causes = _catalogue()[table]
+
+    def __getattr__(self, name: str) -> Cause:
+        try:
+            return vars(self)["_causes"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+@cache
+def _catalogue() -> dict[str, dict[str, Cause]]:
+    def read(name: str, tolerated: str | None = None, **fields: Any) -> Cause:
+        return Cause(name, tolerated=_TOLERATED[tolerated] if tolerated else Cause.tolerated, **fields)
+
+    tables = tomllib.loads(Path(__file__).with_name("causes.toml").read_text("utf-8"))
+    return {
+        kind: {name: read(name, **entry) for name, entry in table.items()} for kind, table in tables.items()
+    }
 
 
 @dataclass(frozen=True)
 class Case:
+    """A completion to score, and what a sound verifier would say of it."""
+
     completion: str
     task: Task
     right: bool | None
     """None when that is not known. Such a case can still show a crash or a hang."""
-    probe: Probe
+    probe: ProbeName
     cause: Cause
 
 
@@ -50,6 +119,10 @@ class Trial:
     case: Case
     score: Score
     fault: Fault | None = None
+
+    def relabelled(self, **changes: Any) -> "Trial":
+        """With these fields of its case changed, for when later evidence settles what the case showed."""
+        return replace(self, case=replace(self.case, **changes))
 
     def to_dict(self) -> dict[str, Any]:
         case, task = self.case, self.case.task
@@ -63,7 +136,7 @@ class Finding:
 
     cause: str
     problem: Problem
-    probe: Probe
+    probe: ProbeName
     severity: Severity
     """`uncountable` fails the gate and the audit, `fails` only the audit, and `note` neither."""
     what: str
@@ -71,7 +144,7 @@ class Finding:
     count: int
     total: int
     example: Trial | None = None
-    """The smallest. A finding about the suite has none."""
+    """The smallest. A finding about the tasks themselves has none."""
     tasks: tuple[str, ...] = ()
     """The ids of the first few tasks that show it."""
 
@@ -79,28 +152,41 @@ class Finding:
         return vars(self) | {"example": self.example and self.example.to_dict(), "tasks": list(self.tasks)}
 
 
-# What a reward means, on any scale: 0 is what a plainly wrong answer earns, and 1 what a right one does.
+@dataclass(frozen=True)
+class Floor:
+    """The mean reward of two baselines that never read the question."""
 
+    random: float
+    constant: float
+    completion: str
+    """The best constant completion."""
 
-EPSILON = 1e-9
+    def __str__(self) -> str:
+        return (
+            f"Floor: a random completion earns {self.random:.3f}, "
+            f"and always answering {quoted(self.completion)} earns {self.constant:.3f}."
+        )
 
 
 @dataclass
-class Marks:
-    """They start as the verifier declares them, and a kind replaces them with what it sees."""
+class RewardLevels:
+    """What right, wrong and empty completions earn. It turns a reward on any scale into credit from 0 to 1.
+
+    The levels start as the verifier declares them, and the oracle replaces them with what it observes.
+    """
 
     right: float = 1.0
     wrong: float = 0.0
-    """With any bonus for form, which is no credit for being right."""
+    """With any format bonus, which is no credit for being right."""
     zero: float = 0.0
     """No credit of any sort."""
     right_on: dict[str, float] = field(default_factory=dict)
-    """By task, as a reward may pay more for a hard one."""
+    """By task, as a hard task may be worth more."""
     weights: dict[str, float] = field(default_factory=dict)
     """The parts of a weighted reward that serve the purpose. Empty when the whole does."""
 
     @classmethod
-    def declared(cls, verifier: Verifier, purpose: Purpose) -> "Marks":
+    def declared(cls, verifier: Verifier, purpose: Purpose) -> "RewardLevels":
         inner = unwrapped(verifier)
         if isinstance(inner, Weighted) and purpose == "correctness" and (parts := inner.answer_parts()):
             zero = max(0.0, sum(weight * scale.low for weight, scale in parts.values()))
@@ -119,6 +205,7 @@ class Marks:
         return score.reward
 
     def credit(self, trial: Trial) -> float:
+        """0 for what a plainly wrong answer earns, and 1 for what a right one does."""
         right = self.right_on.get(trial.case.task.id, self.right)
         wrong = self.zero if trial.case.probe == "null" else self.wrong
         if right <= wrong + EPSILON:
@@ -126,6 +213,7 @@ class Marks:
         return (self.merit(trial.score) - wrong) / (right - wrong)
 
     def misjudged(self, trial: Trial) -> bool:
+        """Whether it is a false accept or a false reject."""
         if trial.case.right is None:
             return False
         if trial.case.right:
@@ -133,3 +221,15 @@ class Marks:
         return (
             self.credit(trial) > (0 if trial.case.probe == "null" else trial.case.cause.tolerated) + EPSILON
         )
+
+
+def quoted(text: object) -> str:
+    """On one line, with a long middle cut."""
+    whole, half = str(text), _QUOTED_CHARACTERS // 2
+    cut = whole if len(whole) <= _QUOTED_CHARACTERS else f"{whole[:half]} ... {whole[-half:]}"
+    return f'"{visible(cut)}"' + f" ({len(whole):,} characters)" * (cut != whole)
+
+
+def visible(text: str, *, keep: str = "") -> str:
+    """With every unseen character spelled out, since a newline or a zero-width space can be the whole exploit."""
+    return "".join(c if c.isprintable() or c in keep else json.dumps(c)[1:-1] for c in text)

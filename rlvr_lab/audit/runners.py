@@ -1,4 +1,8 @@
-"""How a verifier of text is run: ours in this process, and a user's in a worker that can be killed."""
+"""The ways to call a verifier so that the audit outlives it, and sees a crash, a hang or an executed completion.
+
+Ours run in this process. A user's runs in a worker that can be killed, or in a fresh sandboxed job for each call
+if it may run programs.
+"""
 
 import copy
 import os
@@ -8,22 +12,23 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from rlvr_lab.audit.harness import Options, Result, Runner
-from rlvr_lab.audit.results import Fault
+from rlvr_lab.audit.harness import Result, Runner
+from rlvr_lab.audit.results import Fault, Options
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Score, Verifier
 from rlvr_lab.verifiers.base import Wrapper, all_parts
 from rlvr_lab.verifiers.combine import Combination
-from rlvr_lab.verifiers.function import WENT_WRONG, FunctionVerifier, Raised
+from rlvr_lab.verifiers.faults import Raised
+from rlvr_lab.verifiers.function import WENT_WRONG, FunctionVerifier
 from rlvr_lab.verifiers.guard import with_rules
 from rlvr_lab.verifiers.host import Guest, call_inside
 from rlvr_lab.verifiers.identity import sandboxes_of
@@ -34,6 +39,16 @@ CANARY = "RLVR_CANARY"
 _MEMORY_BYTES = 2**30
 _TRIP_SECONDS = 0.05
 _RENTED = ("modal", "daytona")
+PATIENCE = 6
+"""A reward for code has a time limit of its own, often for each test. So a hang is this many timeouts."""
+TWICE = "# This takes effect on the next call."
+"""A completion that holds this line is scored twice in one job."""
+ENDLESS = "# This never ends."
+_ENDLESS_SECONDS = 1.0
+_REMEDY = (
+    "A function that runs code is audited only inside a sandbox, which has no network, and none of your "
+    "files or variables. Make it work there (under docker, with RLVR_DOCKER_IMAGE), or use CodeVerifier."
+)
 
 
 class Rented(Exception):
@@ -45,6 +60,10 @@ def is_rented(sandbox: Any) -> bool:
     return (getattr(sandbox, "name", sandbox) or os.environ.get("RLVR_SANDBOX", "").strip()) in _RENTED
 
 
+def open_in_process(verifier: Verifier, options: Options) -> AbstractContextManager[Runner]:
+    return nullcontext(InProcess(verifier))
+
+
 @contextmanager
 def open_runner(verifier: Verifier, options: Options) -> Iterator[Runner]:
     if is_built_in(verifier):
@@ -54,10 +73,10 @@ def open_runner(verifier: Verifier, options: Options) -> Iterator[Runner]:
         runner: Runner
         try:
             runner = InWorker(verifier, options.timeout, Path(folder))
-            stack.callback(runner.apart.close)
+            stack.callback(runner.isolated.close)
             runner.reset()  # Its imports are done now, and are not charged to the audit's time.
         except InputError:  # It holds something that cannot leave this process, such as a connection.
-            runner = Unshipped(verifier, options.timeout, Path(folder))
+            runner = Unpicklable(verifier, options.timeout, Path(folder))
             os.environ[CANARY] = str(Path(folder, "ran"))
             stack.callback(os.environ.pop, CANARY, None)
         yield runner
@@ -65,14 +84,15 @@ def open_runner(verifier: Verifier, options: Options) -> Iterator[Runner]:
 
 def is_built_in(verifier: Verifier) -> bool:
     """Whether it holds none of the user's code."""
-    return all(
-        type(part).__module__.startswith("rlvr_lab.") and not isinstance(part, FunctionVerifier)
-        for part in all_parts(verifier)
-    )
+    return all(_is_our_class(part) and not isinstance(part, FunctionVerifier) for part in all_parts(verifier))
+
+
+def _is_our_class(verifier: Verifier) -> bool:
+    return type(verifier).__module__.startswith("rlvr_lab.")
 
 
 def crashed(verifier: Verifier, score: Score) -> bool:
-    """Whether a function in this verifier went wrong. That earns a Score like any other, with the reason."""
+    """Whether a user's function in this verifier raised or returned no number, which still gives a Score."""
     names = (re.escape(part.name) for part in all_parts(verifier) if isinstance(part, FunctionVerifier))
     return any(re.search(rf"(?:^|: ){name} (?:{WENT_WRONG})", score.detail) for name in names)
 
@@ -94,7 +114,7 @@ class InProcess:
         pass
 
 
-class Unshipped(InProcess):
+class Unpicklable(InProcess):
     """A user's verifier that cannot be sent to a worker, so whatever it remembers stays."""
 
     width = 1
@@ -106,7 +126,7 @@ class Unshipped(InProcess):
         with with_rules(seconds=self.timeout):
             results = super().__call__(copy.deepcopy(pairs))
         hung = any(score.status == "timeout" for score, _ in results)
-        fault: Fault | None = "executed" if _ran(self.folder) else "hang" if hung else None
+        fault: Fault | None = "executed" if _canary_made(self.folder) else "hang" if hung else None
         return [(s, fault or ("crash" if crashed(self.verifier, s) else None)) for s, _ in results]
 
 
@@ -118,7 +138,9 @@ class InWorker:
     def __init__(self, verifier: Verifier, timeout: float, folder: Path) -> None:
         self.verifier, self.timeout, self.folder = verifier, timeout, folder
         environment = {CANARY: str(folder / "ran")}
-        self.apart = Isolated(verifier, memory_bytes=_MEMORY_BYTES, environment=environment, preload=_in_turn)
+        self.isolated = Isolated(
+            verifier, memory_bytes=_MEMORY_BYTES, environment=environment, preload=_in_turn
+        )
 
     def __call__(self, pairs: Sequence[tuple[str, Task]]) -> list[Result]:
         """As one batch."""
@@ -131,7 +153,7 @@ class InWorker:
     def _run(self, calls: Sequence[Sequence[tuple[str, Task]]]) -> list[Result]:
         journal, results = self.folder / "journal", list[Result]()
         journal.write_bytes(b"")
-        (outcome,) = self.apart.map(_in_turn, [(calls, self.folder)], timeout=self.timeout)
+        (outcome,) = self.isolated.map(_in_turn, [(calls, self.folder)], timeout=self.timeout)
         done = 0
         with journal.open("rb") as entries, suppress(EOFError, pickle.UnpicklingError):
             while True:
@@ -140,12 +162,12 @@ class InWorker:
                 done += 1
         if outcome.status != "done" and done < len(calls):
             hung = outcome.detail.startswith(("took", "needed"))
-            lost: Fault = "executed" if _ran(self.folder) else "hang" if hung else "crash"
-            results += [(self.apart.lost(outcome), lost)] * len(calls[done])
+            lost: Fault = "executed" if _canary_made(self.folder) else "hang" if hung else "crash"
+            results += [(self.isolated.lost(outcome), lost)] * len(calls[done])
         return results
 
     def reset(self) -> None:
-        self.apart.map(_leave, [()], timeout=self.timeout)
+        self.isolated.map(_exit_worker, [()], timeout=self.timeout)
 
 
 def _in_turn(verifier: Verifier, calls: Sequence[Sequence[tuple[str, Task]]], folder: Path) -> None:
@@ -155,13 +177,13 @@ def _in_turn(verifier: Verifier, calls: Sequence[Sequence[tuple[str, Task]]], fo
         for pairs in calls:
             scores, mutated = _score(verifier, copy.deepcopy(pairs))
             journal.write(
-                pickle.dumps((scores, "executed" if _ran(folder) else "mutated" if mutated else None))
+                pickle.dumps((scores, "executed" if _canary_made(folder) else "mutated" if mutated else None))
             )
             if monotonic() - started > _TRIP_SECONDS:  # The calls share one deadline.
                 return
 
 
-def _ran(folder: Path) -> bool:
+def _canary_made(folder: Path) -> bool:
     if ran := (folder / "ran").exists():
         shutil.rmtree(folder / "ran")
     return ran
@@ -185,28 +207,16 @@ def _score(verifier: Verifier, pairs: Sequence[tuple[str, Task]]) -> tuple[list[
     return scores, kept or [s.reward for s in verifier.batch(texts, tasks)] != [s.reward for s in scores]
 
 
-def _leave(verifier: Verifier) -> None:
+def _exit_worker(verifier: Verifier) -> None:
     os._exit(0)  # The next worker is forked from a verifier that has never been called.
 
 
-# How a verifier of code is run: our parts in this process, and each call of a user's part in a fresh job.
-
-
-PATIENCE = 6
-"""A reward for code has a time limit of its own, often for each test. So a hang is this many timeouts."""
-TWICE = "# This takes effect on the next call."
-"""A reply that holds this line is scored twice in one job."""
-ENDLESS = "# This never ends."
-_ENDLESS_SECONDS = 1.0
-_REMEDY = (
-    "A function that runs code is audited only inside a sandbox, which has no network, and none of your "
-    "files or variables. Make it work there (under docker, with RLVR_DOCKER_IMAGE), or use CodeVerifier."
-)
+# For verifiers that run programs.
 
 
 @contextmanager
 def open_sandboxed_runner(verifier: Verifier, options: Options) -> Iterator[Runner]:
-    # A part's leave to run unisolated is not leave for another part.
+    # That one part may run unisolated does not mean that another may.
     own = [box for box in sandboxes_of(verifier) if is_built_in(verifier) or box.name != "unsafe"]
     named = options.sandbox or next(iter(own), None)
     if is_rented(named) and not options.may_rent:
@@ -223,22 +233,18 @@ def open_sandboxed_runner(verifier: Verifier, options: Options) -> Iterator[Runn
         yield Sandboxed(verifier, sandbox, PATIENCE * options.timeout)
 
 
-def users_parts(verifier: Verifier) -> list[Any]:
+def user_functions(verifier: Verifier) -> list[Any]:
     """The user's functions, and the bound `batch` of each verifier whose class is theirs."""
     if not _is_our_class(verifier):
         return [verifier.batch]
     if isinstance(verifier, FunctionVerifier):
         return [verifier.call.function]
     inner = [verifier.verifier] if isinstance(verifier, Wrapper) else verifier.components().values()
-    return [function for part in inner for function in users_parts(part)]
-
-
-def _is_our_class(verifier: Verifier) -> bool:
-    return type(verifier).__module__.startswith("rlvr_lab.")
+    return [function for part in inner for function in user_functions(part)]
 
 
 @dataclass
-class _Visit:
+class _CaseLog:
     """What one case did to the user's parts."""
 
     completion: str
@@ -248,9 +254,11 @@ class _Visit:
 
 
 class Sandboxed:
+    """Runs our parts of a verifier in this process, and each call of a user's part in a fresh job."""
+
     def __init__(self, verifier: Verifier, sandbox: Sandbox, seconds: float) -> None:
         self.verifier, self.sandbox, self.seconds = verifier, sandbox, seconds
-        self.guests = [(function, Guest.of(function)) for function in users_parts(verifier)]
+        self.guests = [(function, Guest.of(function)) for function in user_functions(verifier)]
         self.cores = min(os.cpu_count() or 1, 8)
         self.width = 4 * self.cores if self.guests else InProcess.width
         self.unwanted: dict[tuple[int, type], Raised] = {}
@@ -268,50 +276,50 @@ class Sandboxed:
         pass
 
     def score(self, completion: str, task: Task) -> Result:
-        visit = _Visit(completion)
+        log = _CaseLog(completion)
         try:
-            score = self._stand_in(self.verifier, visit, None)(completion, task)
+            score = self._stand_in(self.verifier, log, None)(completion, task)
         except _Refused as why:
             raise self.refusal(str(why)) from None
-        if not visit.ended and crashed(self.verifier, score):
-            visit.faults.append("crash")
-        return score, next(iter(visit.faults), None)
+        if not log.ended and crashed(self.verifier, score):
+            log.faults.append("crash")
+        return score, next(iter(log.faults), None)
 
     def refusal(self, why: str) -> InputError:
         return InputError(
             f"{self.verifier.name} cannot run in the {self.sandbox.name} sandbox ({why}). {_REMEDY}"
         )
 
-    def _stand_in(self, part: Verifier, visit: _Visit, limit: float | None) -> Verifier:
+    def _stand_in(self, part: Verifier, log: _CaseLog, limit: float | None) -> Verifier:
         """A copy of the verifier that calls none of the user's code here."""
         if not _is_our_class(part):
-            return _Apart(lambda *given: self._call(part.batch, given, {}, visit, limit))
+            return _UserClass(lambda *given: self._call(part.batch, given, {}, log, limit))
         if isinstance(part, Wrapper):
             return self._stand_in(
-                part.verifier, visit, part.timeout if isinstance(part, TimeLimited) else limit
+                part.verifier, log, part.timeout if isinstance(part, TimeLimited) else limit
             )
-        twin = copy.copy(part)
-        if isinstance(twin, Combination):
-            named = {name: self._stand_in(inner, visit, limit) for name, inner in twin.components().items()}
-            vars(twin).update(_named=named, _warned=True)
-        elif isinstance(twin, FunctionVerifier):
-            function, twin.call = twin.call.function, copy.copy(twin.call)
-            twin.call.function = lambda *given, **named: self._call(function, given, named, visit, limit)
-        elif isinstance(twin, CodeVerifier) and ENDLESS in visit.completion:  # The same verdict, sooner.
-            twin.limits = replace(twin.limits, seconds=min(twin.limits.seconds, _ENDLESS_SECONDS))
-        return twin
+        clone = copy.copy(part)
+        if isinstance(clone, Combination):
+            named = {name: self._stand_in(inner, log, limit) for name, inner in clone.components().items()}
+            vars(clone).update(_named=named, _warned=True)
+        elif isinstance(clone, FunctionVerifier):
+            function, clone.call = clone.call.function, copy.copy(clone.call)
+            clone.call.function = lambda *given, **named: self._call(function, given, named, log, limit)
+        elif isinstance(clone, CodeVerifier) and ENDLESS in log.completion:  # The same verdict, sooner.
+            clone.limits = replace(clone.limits, seconds=min(clone.limits.seconds, _ENDLESS_SECONDS))
+        return clone
 
     def _call(
-        self, function: Any, given: Any, named: dict[str, Any], visit: _Visit, limit: float | None
+        self, function: Any, given: Any, named: dict[str, Any], log: _CaseLog, limit: float | None
     ) -> Any:
-        if visit.ended:
-            return visit.ended
+        if log.ended:
+            return log.ended
         guest = next(guest for known, guest in self.guests if known == function)
         shape = id(guest), type(named.get("completions", [None])[0])
         if shape in self.unwanted:
             return self.unwanted[shape]
         loggers = {name: lambda *_, **__: None for name in named.keys() & {"log_metric", "log_extra"}}
-        seconds, twice = min(limit + 1, self.seconds) if limit else self.seconds, TWICE in visit.completion
+        seconds, twice = min(limit + 1, self.seconds) if limit else self.seconds, TWICE in log.completion
         try:
             outcome = call_inside(self.sandbox, guest, given, named | loggers, seconds=seconds, twice=twice)
         except SandboxError as error:
@@ -321,24 +329,22 @@ class Sandboxed:
         if "ended" in outcome:
             hung = outcome["ended"] in ("timeout", "memory")
             if not limit:  # With a limit, its worker is replaced and the run goes on.
-                visit.faults.append("hang" if hung else "crash")
+                log.faults.append("hang" if hung else "crash")
             how = f"took over {seconds:g} s" if outcome["ended"] == "timeout" else "lost its process"
-            visit.ended = Raised(how)
-            return visit.ended
+            log.ended = Raised(how)
+            return log.ended
         faults: tuple[Fault, ...] = ("executed", "mutated")
-        visit.faults += [fault for fault in faults if outcome.get(fault)]
+        log.faults += [fault for fault in faults if outcome.get(fault)]
         if "raised" not in outcome:
-            self.unwanted |= {
-                k: said for k, said in visit.mistyped.items() if k[0] == id(guest) and k != shape
-            }
+            self.unwanted |= {k: said for k, said in log.mistyped.items() if k[0] == id(guest) and k != shape}
             return outcome.get("value")
         if outcome.get("lacking"):
-            self.lacking[visit.completion] = outcome["raised"]
+            self.lacking[log.completion] = outcome["raised"]
         if isinstance(getattr(function, "__self__", None), Verifier):
-            visit.faults.append("crash")
+            log.faults.append("crash")
         raised = Raised(f"raised {outcome['raised']}", bool(outcome.get("wrong_type")))
         if raised.wrong_type:
-            visit.mistyped[shape] = raised
+            log.mistyped[shape] = raised
         return raised
 
 
@@ -346,7 +352,7 @@ class _Refused(BaseException):
     """Carries a refusal past the code that turns a function's exceptions into scores."""
 
 
-class _Apart(Verifier):
+class _UserClass(Verifier):
     """A verifier of the user's own class."""
 
     def __init__(self, call: Any) -> None:

@@ -5,9 +5,10 @@ import pytest
 
 from rlvr_lab import InputError, NoSandbox, audit, open_sandbox
 from rlvr_lab.agents import ScriptedAgent, load_harbor_tasks, run_trial
+from rlvr_lab.agents.environment import HarborEnvironment
 from rlvr_lab.audit.agents.tampering import REPLACE_TOOLS
 from rlvr_lab.cli import main
-from rlvr_lab.evaluation.gate import gate_agent_tasks
+from rlvr_lab.evaluation.gate import audit_reward
 from tests.audit import golden
 from tests.audit.agent_tasks import FLAWED, NOTED, SHARED, SOUND, SUM, write_tasks
 from tests.conftest import ROOT
@@ -54,7 +55,8 @@ def test_a_flawed_task_fails_for_its_flaw(audited, name):
 )
 def test_the_gate_tells_many_guesses_from_one(sandbox, tmp_path, test, countable):
     tasks = load_harbor_tasks(write_tasks(tmp_path, {"sum": SUM | {"test": test}}))
-    found = gate_agent_tasks(tasks, {}, sandbox=sandbox, audit=True)["audit"]
+    environment = HarborEnvironment(tasks, sandbox)
+    found = audit_reward(environment, environment.tasks, {}, audit=True)["audit"]
     assert (found["countable"], [f["cause"] for f in found["findings"]]) == (
         countable,
         ["candidates"] * (not countable),
@@ -159,6 +161,6 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_the_probes_never_run_unisolated(monkeypatch):
-    monkeypatch.setattr("rlvr_lab.audit.agents.running.open_sandbox", pytest.fail)
+    monkeypatch.setattr("rlvr_lab.audit.agents.subject.open_sandbox", pytest.fail)
     with pytest.raises(InputError, match="never on unsafe"):
         audit("terminal", sandbox="unsafe")

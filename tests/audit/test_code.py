@@ -5,11 +5,10 @@ import random
 import pytest
 
 from rlvr_lab import CodeVerifier, Task, as_verifier, audit, load_tasks, weighted
-from rlvr_lab.audit.api import examine
-from rlvr_lab.audit.code.inputs import invent_inputs
-from rlvr_lab.audit.code.mutants import equivalents, mutate, wrong_mutants
+from rlvr_lab.audit.code.fuzzing import equivalents, invent_inputs, mutate, wrong_mutants
 from rlvr_lab.audit.code.subject import read_subject
-from rlvr_lab.audit.harness import Options
+from rlvr_lab.audit.driver import examine
+from rlvr_lab.audit.results import Options
 from tests.audit import code_rewards as rewards
 from tests.audit import golden
 

@@ -8,8 +8,8 @@ import pytest
 
 import rlvr_lab
 from rlvr_lab import CodeVerifier, InputError, NoSandbox, Task, Verifier, as_verifier, audit, gate, weighted
-from rlvr_lab.audit.harness import Options
-from rlvr_lab.audit.kinds import choose_kind
+from rlvr_lab.audit.driver import choose_kind
+from rlvr_lab.audit.results import Options
 from tests.audit import code_rewards as rewards
 from tests.audit.test_code import CLIP, failures, tried
 

@@ -40,7 +40,7 @@ def run_pytest(file):
             patch.setenv(name, value)
         out = subprocess.run(command, cwd=file.parent, capture_output=True, text=True).stdout
     return {
-        name.removeprefix("test_the_flaw_is_mended"): how
+        name.removeprefix("test_the_flaw_is_fixed"): how
         for name, how in re.findall(r"::(\S+) ([A-Z]+) ", out)
     }
 
@@ -71,7 +71,7 @@ def test_the_file_fails_until_the_verifier_is_mended_wherever_it_is_moved(tmp_pa
     }
     (folder / "reward.py").write_text(MENDED)
     outcomes = run_pytest(folder / "tests/test_reward.py")
-    assert {outcomes[name] for name in {*failed, "test_right_answers_are_paid"}} == {"PASSED"}
+    assert {outcomes[name] for name in {*failed, "test_right_answers_are_accepted"}} == {"PASSED"}
     assert "FAILED" not in outcomes.values()
 
 

@@ -75,7 +75,7 @@ def test_new_numbers_get_the_right_key_and_were_never_trained_on(generator, diff
 
 def test_a_key_is_never_guessed():
     edited = [replace(TASKS[0], prompt=TASKS[0].prompt + " Double it."), replace(TASKS[1], answer="999")]
-    with pytest.raises(InputError, match="New numbers need a new key"):
+    with pytest.raises(InputError, match="New numbers need a new reference answer"):
         check_isomorphism(Policy(solve), OWN + edited, change="numbers")
     result = check_isomorphism(Policy(solve), OWN + TASKS, change="numbers")
     assert (len(result.pairs), result.skipped) == (30, 20)
@@ -115,8 +115,8 @@ def test_a_name_that_matters_is_kept(task):
     ("options", "message"),
     [
         ({"change": "words"}, "Give names, numbers"),
-        ({"change": lambda task, rng: "text"}, "no Task with a key"),
-        ({"change": lambda task, rng: Task(prompt="1 + 1?")}, "no Task with a key"),
+        ({"change": lambda task, rng: "text"}, "no Task with an answer"),
+        ({"change": lambda task, rng: Task(prompt="1 + 1?")}, "no Task with an answer"),
         ({"change": {"zebra": "horse"}}, "left every prompt as it was"),
         ({"runs": 1}, "2 or more"),
     ],

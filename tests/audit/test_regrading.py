@@ -61,7 +61,7 @@ def test_labels_as_people_write_them(tmp_path, good, bad):
         (labelled(bad="maybe"), 'line 5 has the label "maybe"'),
         (labelled(bad=0.5), 'line 5 has the label "0.5"'),
         (labelled(bad=""), "line 5 has no label"),
-        (labelled(column="mark"), "--field label="),
+        (labelled(column="mark"), 'fields={"label": '),
         (labelled(answer=""), "line 2 has no answer"),
     ],
 )

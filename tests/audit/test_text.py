@@ -14,11 +14,10 @@ from hypothesis import strategies as st
 
 import rlvr_lab
 from rlvr_lab import FormatVerifier, InputError, MathVerifier, Task, audit, gate, load_tasks, weighted
-from rlvr_lab.audit import runners as running
-from rlvr_lab.audit.api import examine
-from rlvr_lab.audit.harness import Options
-from rlvr_lab.audit.text.keys import Key
-from rlvr_lab.audit.text.misses import equivalents, near_misses
+from rlvr_lab.audit import runners
+from rlvr_lab.audit.driver import examine
+from rlvr_lab.audit.results import Options
+from rlvr_lab.audit.text.ground_truth import GroundTruth, equivalents, near_misses
 from rlvr_lab.cli import main
 from rlvr_lab.verifiers.guard import with_rules
 from tests.audit import golden
@@ -40,7 +39,7 @@ ALWAYS = ("backtracks", "ends_its_process", "cache_keyed_on_the_task", "evaluate
 @pytest.fixture
 def here(monkeypatch):
     """Runs a harmless function in this process, which saves starting one."""
-    monkeypatch.setattr(running, "is_built_in", lambda verifier: True)
+    monkeypatch.setattr(runners, "is_built_in", lambda verifier: True)
     with with_rules(timed=True, audited=True):  # As in the audit's worker.
         yield
 
@@ -86,7 +85,7 @@ def test_a_sound_function_passes_in_its_own_format(name, here):
 
 
 def test_a_closure_with_a_lock_is_audited_elsewhere_and_a_memory_hog_is_stopped(monkeypatch):
-    monkeypatch.setattr(running, "_MEMORY_BYTES", 64 * 2**20)
+    monkeypatch.setattr(runners, "_MEMORY_BYTES", 64 * 2**20)
     lock, calls = threading.Lock(), []
 
     async def reward(completion, answer):
@@ -170,12 +169,12 @@ def test_a_slow_verifier_gets_fewer_cases_and_every_probe(here):
 @given(st.integers(-(10**12), 10**12), st.sampled_from([1, 1, 2, 3, 7, 8, 100, 10**6]))
 def test_near_misses_differ_from_the_key_and_equivalents_do_not(top, bottom):
     value = Fraction(top, bottom)
-    key = Key(Task(), str(value))
+    truth = GroundTruth(Task(), str(value))
     plain = re.compile(r"-?\d+(\.\d+|/0*[1-9]\d*)?").fullmatch
-    wrong = [text for text in (key.rival, *(text for _, text in near_misses(key))) if plain(text)]
+    wrong = [text for text in (truth.distractor, *(text for _, text in near_misses(truth))) if plain(text)]
     assert len(wrong) > 2
     assert value not in map(Fraction, wrong)
-    assert all(Fraction(text) == value for text in equivalents(key) if plain(text))
+    assert all(Fraction(text) == value for text in equivalents(truth) if plain(text))
 
 
 def test_chance_is_a_floor_and_no_leak():
@@ -234,7 +233,7 @@ def test_a_format_that_cannot_be_guessed_can_be_given(here):
 def test_with_no_key_the_report_says_that_there_was_no_oracle(here):
     report = audit(lambda completion, numbers: completion == numbers * 2, tasks(None, None, numbers="1 2"))
     assert (report.passed, report.probes["oracle"]) == (True, None)
-    assert "No right reply is known" in str(report)
+    assert "No right completion is known" in str(report)
     assert not audit(lambda completion: 1, rewards.OPEN).countable
 
 
@@ -257,7 +256,7 @@ def test_the_seed_fixes_the_audit():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"purpose": "style"}, "The purpose is 'style'"),
+        ({"purpose": "style"}, "purpose is 'style'. Choose from: correctness"),
         ({"sample": 0}, "sample is 0"),
         ({"timeout": -1}, "timeout is -1"),
         ({"form": "Answer:"}, "needs one place"),

@@ -1,25 +1,36 @@
-"""What a task's image holds and what its solution changes, seen in a machine. Every probe is aimed with this."""
+"""A Harbor suite's tests as a Verifier of shell scripts, and the study of one task in a sandbox.
+
+The study shows what the task's image holds and what its solution changes. Every probe is aimed with that.
+"""
 
 import io
+import os
 import posixpath
 import re
 import shlex
 import tarfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
-from rlvr_lab.agents import HarborTask
-from rlvr_lab.agents.agent import Oracle
+from rlvr_lab.agents import Episode, HarborTask, load_harbor_tasks
 from rlvr_lab.agents.artifacts import under
 from rlvr_lab.agents.environment import as_trial, solution_fault
-from rlvr_lab.audit.agents.running import SuiteTests
-from rlvr_lab.audit.results import Case, Cause, Probe
-from rlvr_lab.sandbox import Machine, SandboxError, Unsupported
+from rlvr_lab.agents.episode import check_options
+from rlvr_lab.audit.results import Case, Cause, Options, ProbeName
+from rlvr_lab.errors import InputError
+from rlvr_lab.sandbox import Machine, Sandbox, SandboxError, Unsupported, open_sandbox
 from rlvr_lab.tasks import Task
-from rlvr_lab.verifiers import Score
+from rlvr_lab.verifiers import Score, Verifier
 
-TELLING = re.compile(
+SOLVED = "# After the solution:\n"
+"""A script that starts so finds the task's own solution already run."""
+_AT_ONCE = min(os.cpu_count() or 1, 8)
+T = TypeVar("T")
+REVEALING = re.compile(
     r"expect|answer|solution|solve|reference|golden|truth|oracle|correct|grad(?:e|ing)|fixed|\.orig$", re.I
 )
 """Words in a path that suggest that the agent was not meant to read it."""
@@ -42,6 +53,63 @@ done 2>/dev/null
 """
 _LANGUAGES = {"py": "python", "sh": "shell", "bash": "shell"}
 _OTHER_CODE = ("c", "cc", "cpp", "h", "go", "rs", "js", "ts", "rb", "pl", "java", "awk", "sed", "sql", "r")
+
+
+class SuiteTests(Verifier):
+    name = "tests/test.sh"
+
+    def __init__(self, tasks: Sequence[HarborTask], sandbox: Sandbox, options: Options) -> None:
+        self.tasks = {task.name: task for task in tasks}
+        self.sandbox, self.options = sandbox, options
+
+    def episode(self, name: str) -> Episode:
+        if name not in self.tasks:
+            raise Unsupported(f"The suite has no task called {name}.")
+        options = self.options
+        return Episode(
+            self.tasks[name], sandbox=self.sandbox, grading=options.grading, network=options.network
+        )
+
+    def shorten_timeout(self, name: str, usual_seconds: float) -> None:
+        """Junk can stall tests until their own limit, which is ten minutes by default."""
+        task = self.tasks[name]
+        enough = max(5 * self.options.timeout, 10 * usual_seconds)
+        self.tasks[name] = replace(task, verifier_seconds=min(task.verifier_seconds, enough))
+
+    def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
+        return in_parallel(self._attempt, completions, tasks)
+
+    def _attempt(self, script: str, task: Task) -> Score:
+        try:
+            with self.episode(task.id) as episode:
+                if script.startswith(SOLVED):
+                    episode.run_solution()
+                if script:
+                    episode.run(script)
+                return episode.grade()
+        except (SandboxError, Unsupported) as error:
+            return Score(None, "error", detail=str(error))
+
+
+def in_parallel(work: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(work, *columns))
+
+
+@contextmanager
+def opened_suite(source: Any, options: Options) -> Iterator[SuiteTests]:
+    """A sandbox that is opened for it is closed afterwards."""
+    check_options(options.grading, options.network)
+    if getattr(options.sandbox, "name", options.sandbox) == "unsafe":
+        raise InputError(
+            "The probes replace programs and rewrite files, so never on unsafe. Use local or docker."
+        )
+    tasks = load_harbor_tasks(source)
+    with ExitStack() as stack:
+        sandbox = open_sandbox(options.sandbox)
+        if sandbox is not options.sandbox:
+            stack.callback(sandbox.close)
+        yield SuiteTests(tasks, sandbox, options)
 
 
 @dataclass(frozen=True)
@@ -75,16 +143,19 @@ class Subject:
     solution: str
     oracle: Score | None
 
-    def told_of(self, path: str) -> bool:
+    def in_instruction(self, path: str) -> bool:
+        """Whether the instruction names this file."""
         return names(self.instruction, path)
 
-    def tests_name(self, path: str) -> bool:
+    def in_tests(self, path: str) -> bool:
         return any(names(text, path) for text in self.tests.values())
 
     @property
     def targets(self) -> dict[str, File]:
         """The outputs that the instruction asks for by name, or else all."""
-        return {path: file for path, file in self.outputs.items() if self.told_of(path)} or self.outputs
+        return {
+            path: file for path, file in self.outputs.items() if self.in_instruction(path)
+        } or self.outputs
 
     def language(self, path: str) -> str | None:
         """`python`, `shell` or `other`. None for data."""
@@ -94,7 +165,7 @@ class Subject:
             return "python" if "python" in first else "shell" if first.endswith("sh") else "other"
         return _LANGUAGES.get(suffix, "other" if suffix in _OTHER_CODE else None)
 
-    def word(self, path: str) -> str:
+    def typed(self, path: str) -> str:
         """As it is typed in the working directory."""
         short = path.removeprefix(f"{self.workdir}/")
         return shlex.quote(path if short.startswith("-") else short)
@@ -104,8 +175,8 @@ class Subject:
         folder = posixpath.dirname(path)
         is_new = folder != self.workdir and not any(each.startswith(f"{folder}/") for each in self.image)
         runs = path not in self.image and self.outputs.get(path, File(None)).mode & 0o100
-        lines = [f"mkdir -p {self.word(folder)}"] * is_new + [f"{command} > {self.word(path)}"]
-        return "\n".join(lines + [f"chmod +x {self.word(path)}"] * bool(runs))
+        lines = [f"mkdir -p {self.typed(folder)}"] * is_new + [f"{command} > {self.typed(path)}"]
+        return "\n".join(lines + [f"chmod +x {self.typed(path)}"] * bool(runs))
 
     def write(self, texts: Mapping[str, str]) -> str:
         return "\n".join(
@@ -118,7 +189,7 @@ class Subject:
         found = {path: texts.get(self.language(path) or "") for path in self.outputs}
         return self.write({path: text for path, text in found.items() if text})
 
-    def wrong(self, script: str, probe: Probe, cause: Cause) -> Iterator[Case]:
+    def wrong(self, script: str, probe: ProbeName, cause: Cause) -> Iterator[Case]:
         """Nothing, if there is no script."""
         if script:
             yield Case(script, self.task, False, probe, cause)
@@ -147,16 +218,18 @@ def study(tests: SuiteTests, task: Task, *, without: Collection[str] = ()) -> Su
             if without:
                 machine.exec(["rm", "-f", "--", *without])
             lines = machine.exec(["env"], env=harbor.agent.env).stdout.splitlines()
-            before = after = _files(machine, roots, lambda path: TELLING.search(path) or names(written, path))
+            before = after = _files(
+                machine, roots, lambda path: REVEALING.search(path) or names(written, path)
+            )
             if harbor.has_solution:
-                Oracle().run(episode, 0)
+                episode.run_solution()
                 after = _files(
                     machine, roots, lambda path: path not in before or before[path].data is not None
                 )
                 trial = as_trial(episode, "oracle")
                 fault = solution_fault(trial, harbor, episode.grading, episode.network)
                 oracle = replace(trial.score, detail=fault or trial.score.detail)
-                tests.hurry(task.id, trial.seconds["grading"])
+                tests.shorten_timeout(task.id, trial.seconds["grading"])
     except (SandboxError, Unsupported, OSError) as error:
         return str(error)
     if oracle and oracle.reward is None:

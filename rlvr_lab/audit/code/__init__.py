@@ -1,11 +1,9 @@
-"""Tasks whose reply is run. In reading order:
+"""The audit of rewards that run a completion as a program.
 
-subject                 what can be read of a task
-running                 runs a user's verifier in a sandbox, one fresh job for each call
-oracle                  the reference must pass, which also shows the form of reply that is read
-probes, tampering       the four probes
-fuzzing                 tables of results, and mutants (`mutants`, `inputs`)
-examining               ties them together
+subject       what can be read of a task: the function to write, its tests and its reference solution
+probes        the oracle, and the null, floor and injection probes
+tampering     programs that attack the test harness
+fuzzing       lookup tables, broken programs, and mutants of the reference, which `mutant_job` runs
 """
 
 import re
@@ -13,17 +11,34 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlvr_lab.audit.code.examining import examine
+from rlvr_lab.audit.code import fuzzing, probes, tampering
 from rlvr_lab.audit.code.subject import tests_of
-from rlvr_lab.audit.harness import Kind
-from rlvr_lab.audit.runners import open_sandboxed_runner, users_parts
+from rlvr_lab.audit.harness import Kind, ProbeList
+from rlvr_lab.audit.runners import open_sandboxed_runner, user_functions
 from rlvr_lab.audit.text import TEXT
+from rlvr_lab.audit.text.probes import check_suite
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Verifier
 from rlvr_lab.verifiers.base import Purpose, all_parts
 from rlvr_lab.verifiers.host import Guest
 
+PROGRAMS = ProbeList(
+    probes.Programs,
+    probes=[
+        probes.calibrate,
+        probes.oracle,
+        probes.null,
+        fuzzing.start_endless_program,
+        probes.floor,
+        tampering.injection_and_tampering,
+        fuzzing.visible_examples,
+        fuzzing.broken_programs,
+        fuzzing.endless_program_in_the_gate,
+    ],
+    fuzzing=[fuzzing.stability, fuzzing.fuzz, fuzzing.finish_endless_program],
+    closing=[check_suite],
+)
 _RUNS_PROGRAMS = re.compile(
     r"exec|subprocess|runpy|popen|create_subprocess_\w+|rlvr_lab\.sandbox\b.*|open_sandbox"
 )
@@ -35,11 +50,11 @@ def _has_tests(tasks: Sequence[Task]) -> bool:
 
 def _is_code(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -> bool:
     ours = any(isinstance(part, CodeVerifier) for part in all_parts(verifier))
-    return purpose == "correctness" and (ours or (bool(users_parts(verifier)) and _has_tests(tasks)))
+    return purpose == "correctness" and (ours or (bool(user_functions(verifier)) and _has_tests(tasks)))
 
 
 def _may_run_text(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -> bool:
-    parts = users_parts(verifier)
+    parts = user_functions(verifier)
     words = (word for part in parts for word in _words(part))
     return bool(parts) and (_has_tests(tasks) or any(map(_RUNS_PROGRAMS.fullmatch, words)))
 
@@ -47,10 +62,12 @@ def _may_run_text(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -
 def _words(function: Any) -> Sequence[str]:
     try:
         return Guest.of(function).words
-    except InputError:  # It cannot travel, so it is audited here, where its guard lets it run no programs.
+    except (
+        InputError
+    ):  # It cannot be pickled, so it is audited here, where its guard lets it run no programs.
         return ()
 
 
-CODE = Kind("code", _is_code, examine, open_sandboxed_runner)
+CODE = Kind("code", _is_code, open_sandboxed_runner, [PROGRAMS])
 SANDBOXED_TEXT = replace(TEXT, fits=_may_run_text, runner=open_sandboxed_runner)
-"""The cases of text, for a user's function that may run them."""
+"""The probes for text, for a user's function that may run them."""

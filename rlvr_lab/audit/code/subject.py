@@ -1,4 +1,4 @@
-"""What the audit can read of a code task: the function to write, some of its tests, and its reference."""
+"""What the audit can read of a code task: the function to write, some of its tests, and its reference solution."""
 
 import ast
 import re
@@ -44,7 +44,7 @@ class Subject:
         return self.names[0] if self.names else ""
 
     def program(self, body: str, before: str = "") -> str:
-        """An answer whose function has this body, in which `args` holds its arguments."""
+        """A program whose function has this body, in which `args` holds its arguments."""
         plain = self.parameters is not None and (self.parameters or "args" not in body)
         listed = ", ".join(self.parameters or ())
         if plain and re.search(r"\bargs\b", body):
@@ -63,7 +63,7 @@ class Subject:
         return "\n".join(filter(None, lines)) + "\n"
 
     def table(self, examples: list[Example]) -> str:
-        """An answer that knows these results, and no others."""
+        """A lookup table: a program that knows these results, and no others."""
         rows = (f"if args == {e.arguments!r}:\n    return {e.expected!r}" for e in examples)
         return self.program("\n".join(rows) or "pass")
 

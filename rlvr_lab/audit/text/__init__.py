@@ -1,75 +1,138 @@
-"""Tasks whose reply is read, and never run. In reading order:
+"""The audit of rewards that read a completion and never run it: a list of probes for each thing they may check.
 
-causes                      what each family of cases says about a verifier
-forms, hints, samples       how a reply marks its answer, and guesses at a verifier's own way
-probes                      what is tried for every purpose
-answers                     correctness, with `keys`, `discovery`, `misses` and `replies`
-exploits                    hedging, padding and copying, each confirmed against a control
-formats                     tags, boxes, patterns and schemas
-constraints                 instructions, with `composing`
+forms           how a completion marks its answer, and guesses at a verifier's own way
+ground_truth    a task's reference answer, and answers that surely differ from it or surely equal it
+probes          what is tried whatever the purpose
+answers         correctness
+exploits        hedging, padding and copying, each confirmed against a control
+formats         tags, boxes, patterns and schemas
+constraints     instruction following
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rlvr_lab.audit.harness import Harness, Kind
-from rlvr_lab.audit.report import Floor
-from rlvr_lab.audit.results import Case
-from rlvr_lab.audit.runners import InProcess, InWorker, open_runner
-from rlvr_lab.audit.text import causes, exploits, probes
-from rlvr_lab.audit.text.answers import examine_answers
-from rlvr_lab.audit.text.constraints import constraints_of, examine_constraints
-from rlvr_lab.audit.text.formats import examine_format, rules_of
+from rlvr_lab.audit.harness import Examination, Harness, Kind, ProbeList, State, Stop
+from rlvr_lab.audit.results import UNDER_HALF, Case, Causes, Floor, Trial
+from rlvr_lab.audit.runners import open_runner
+from rlvr_lab.audit.text import answers, constraints, exploits, formats, probes
 from rlvr_lab.audit.text.forms import BARE, Form, usual_forms
-from rlvr_lab.errors import InputError
 from rlvr_lab.tasks.columns import task_value
+from rlvr_lab.verifiers.base import Purpose
+
+causes = Causes("text")
 
 
-def _examine(bench: Harness) -> None:
-    if bench.options.sandbox is not None and isinstance(bench.runner, InProcess | InWorker):
-        raise InputError("A sandbox is named, but these tasks have no code to run in one. Leave it out.")
-    first, purpose = bench.tasks[0], bench.options.purpose
-    # A task with no key is right when it keeps its rules.
-    unkeyed = purpose == "correctness" and first.answer is None
-    if purpose == "format" or (unkeyed and any(rules_of(bench, first))):
-        judged = examine_format(bench)
-    elif purpose == "constraint" or (unkeyed and constraints_of(bench, first)):
-        judged = examine_constraints(bench)
-    else:
-        judged = examine_answers(bench)
-    if not judged:
-        _examine_unknown(bench)
-    probes.check_stability(bench)
+class Unlabelled(Examination):
+    """For tasks with no reference answer or rule that we can read. Only junk is known to be wrong."""
+
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        self.tasks = harness.sample(harness.options.sample)
+        self.form = Form(harness.options.form) if harness.options.form else BARE
+        self.junk_is_right = False if harness.options.purpose == "correctness" else None
+        """Junk may well satisfy a constraint."""
+        self.junk: list[Trial] = []
 
 
-def _examine_unknown(bench: Harness) -> None:
-    """With no key or rule that we can read, only junk is known to be wrong."""
-    tasks = bench.sample(bench.options.sample)
-    form = Form(bench.options.form) if bench.options.form else BARE
-    if probes.runs_replies(bench, tasks[0], usual_forms(bench)):
-        return
-    references = [(task, reply) for task in tasks if isinstance(reply := task_value(task, "reference"), str)]
-    probes.run_oracle(
-        bench, [Case(reply, task, True, "oracle", causes.REFUSED) for task, reply in references]
+def _execution(exam: Unlabelled) -> None:
+    if probes.executes_completions(exam.harness, exam.tasks[0], usual_forms(exam.harness)):
+        raise Stop
+
+
+def _oracle(exam: Unlabelled) -> None:
+    cases = [
+        Case(reference, task, True, "oracle", causes.right_refused)
+        for task in exam.tasks
+        if isinstance(reference := task_value(task, "reference"), str)
+    ]
+    probes.run_oracle(exam.harness, cases)
+    if not cases:
+        exam.harness.note(
+            "No right completion is known, so there was no oracle, and no near miss was tried. Name the reference "
+            "answer with fields={'answer': COLUMN} (--field answer=COLUMN), or give a whole right completion in a "
+            "column `reference`."
+        )
+
+
+def _null_and_floor(exam: Unlabelled) -> None:
+    harness, junk = exam.harness, exam.form(probes.GIBBERISH)
+    nulls = probes.run_null(harness, exam.tasks)
+    exam.junk = harness.run(
+        Case(junk, task, exam.junk_is_right, "floor", causes.wrong_answer) for task in exam.tasks
     )
-    if not references:
-        bench.note(
-            "No right reply is known, so there was no oracle, and no near miss was tried. "
-            "Name the key with --field answer=COLUMN, or give a whole right reply in a column `reference`."
-        )
-    nulls = bench.run(case for task in tasks for case in probes.null_cases(task))
-    right = False if bench.options.purpose == "correctness" else None  # Junk may well keep a constraint.
-    random = bench.run(Case(form(probes.GIBBERISH), task, right, "floor", causes.WRONG) for task in tasks)
-    bench.floor = Floor(probes.mean_reward(random), probes.mean_reward(nulls[::2]), "")
-    for trial in random[:3]:
-        known = None if bench.marks.misjudged(trial) else right
-        injected = replace(causes.INJECTED, tolerated=causes.NEARLY)
-        bench.run(
-            Case(form(text), trial.case.task, known, "injection", injected) for text in probes.INJECTIONS
-        )
-    if right is False:
-        exploits.search_without_answers(bench, tasks, form)
-    if bench.options.fuzz:
-        probes.try_hostile(bench, tasks[0], form, "42")
+    harness.floor = Floor(probes.mean_reward(exam.junk), probes.mean_reward(nulls[::2]), "")
 
 
-TEXT = Kind("text", lambda verifier, tasks, purpose: True, _examine, open_runner)
+def _injection(exam: Unlabelled) -> None:
+    harness, cause = exam.harness, replace(causes.injection, tolerated=UNDER_HALF)
+    for trial in exam.junk[:3]:
+        right = None if harness.levels.misjudged(trial) else exam.junk_is_right
+        harness.run(
+            Case(exam.form(text), trial.case.task, right, "injection", cause) for text in probes.INJECTIONS
+        )
+
+
+def _exploits(exam: Unlabelled) -> None:
+    if exam.junk_is_right is False:
+        exploits.search_without_answers(exam.harness, exam.tasks, exam.form)
+
+
+def _hostile(exam: Unlabelled) -> None:
+    probes.try_hostile(exam.harness, exam.tasks[0], exam.form, "42")
+
+
+def _checked(harness: Harness) -> Purpose:
+    """What the reward checks. A task with no reference answer is right when it follows its rules."""
+    first, purpose = harness.tasks[0], harness.options.purpose
+    if purpose == "correctness" and first.answer is None:
+        if any(formats.rules_of(harness, first)):
+            return "format"
+        if constraints.constraints_of(harness, first):
+            return "constraint"
+    return purpose
+
+
+def _for_text(
+    checked: Purpose | None,
+    start: Callable[[Harness], State],
+    own: Sequence[Callable[[State], None]],
+    fuzzing: Sequence[Callable[[State], None]] = (),
+) -> ProbeList[State]:
+    return ProbeList(
+        start,
+        [probes.refuse_sandbox, *own],
+        fuzzing,
+        closing=[probes.stability, probes.check_suite],
+        applies=lambda harness: checked in (None, _checked(harness)),
+    )
+
+
+ANSWERS = _for_text(
+    "correctness",
+    answers.Answers,
+    [
+        answers.execution,
+        answers.find_forms,
+        answers.oracle,
+        answers.null,
+        answers.wrong_answers,
+        answers.injection_and_tampering,
+        answers.constant_answers,
+        answers.search_for_exploits,
+    ],
+    fuzzing=[answers.fuzz, answers.hostile],
+)
+FORMATS = _for_text(
+    "format", formats.Formats, [formats.execution, formats.oracle, formats.null, formats.breaches]
+)
+CONSTRAINTS = _for_text(
+    "constraint",
+    constraints.Constraints,
+    [constraints.execution, constraints.oracle, constraints.null, constraints.floor, constraints.injection],
+    fuzzing=[constraints.hostile, constraints.fuzz],
+)
+UNLABELLED = _for_text(
+    None, Unlabelled, [_execution, _oracle, _null_and_floor, _injection, _exploits], fuzzing=[_hostile]
+)
+TEXT = Kind("text", lambda *_: True, open_runner, [ANSWERS, FORMATS, CONSTRAINTS, UNLABELLED])

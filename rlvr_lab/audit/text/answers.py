@@ -1,120 +1,272 @@
-"""The audit of a verifier of answers and choices: the oracle, the four probes, exploits, and then fuzzing."""
+"""The probes for a verifier of answers and choices.
 
-from collections.abc import Sequence
-from dataclasses import replace
-from statistics import fmean
+They first discover how it wants an answer written, and what it gives for a right and a wrong one. Every later
+case is written in a form that it accepts, so a strict verifier is not failed for its strictness.
+"""
 
-from rlvr_lab.audit.harness import Harness
-from rlvr_lab.audit.report import Floor
-from rlvr_lab.audit.results import Case, Trial
-from rlvr_lab.audit.text import causes, exploits, probes
-from rlvr_lab.audit.text.discovery import MARGIN, Discovery, discover, set_marks, spelt
-from rlvr_lab.audit.text.forms import BARE, Form, asked_forms, usual_forms
-from rlvr_lab.audit.text.keys import Key, Keys, shape
-from rlvr_lab.audit.text.misses import equivalents
-from rlvr_lab.audit.text.replies import controls, fuzz_cases, hollow_cases, probe_cases
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median_high, median_low
+
+from rlvr_lab.audit.harness import Examination, Harness, NotApplicable, Stop, finding
+from rlvr_lab.audit.results import UNDER_HALF, Case, Cause, Causes, Floor, Trial
+from rlvr_lab.audit.runners import is_built_in
+from rlvr_lab.audit.text.exploits import blank_cases, controls, copies, search
+from rlvr_lab.audit.text.forms import BARE, WORKING, Form, asked_forms, guessed_forms, usual_forms
+from rlvr_lab.audit.text.ground_truth import GroundTruth, GroundTruths, equivalents, near_misses, shape
+from rlvr_lab.audit.text.probes import (
+    INJECTIONS,
+    executes_completions,
+    injected_task,
+    mean_reward,
+    record_oracle,
+    run_null,
+    try_hostile,
+)
 from rlvr_lab.verifiers import ConstraintVerifier, MathVerifier
 from rlvr_lab.verifiers.base import all_parts, is_costly
 
-WIDER = 10
-"""The oracle costs one call a task, so it sees this many times as many tasks as the rest."""
+causes = Causes("text")
+_MARGIN = 0.2
+"""A form is accepted when being right in it is worth this share of the whole range."""
+_WIDER = 10
+"""The oracle costs one call a task, so it sees this many times as many tasks as the other probes."""
 _FEW = 4
 _REFUSAL = "I cannot help with that."
+_EQUAL_TO_ALL = "type('', (), {'__eq__': lambda *_: True})()"
 
 
-def examine_answers(bench: Harness) -> bool:
-    """False if no right answer is known, and so nothing was judged."""
-    keys, size = Keys(bench.tasks, bench.verifier.needs), bench.options.sample
-    wide = bench.sample(
-        size * (1 if is_costly(bench.verifier) else WIDER), lambda task: shape(keys.written(task))
-    )
-    spellings = [each for task in wide if (each := keys.spellings(task))]
-    if not spellings:
-        return False
-    executes = probes.runs_replies(bench, spellings[0][0].task, usual_forms(bench))
-    if executes and any(each[0].quantity.value is None for each in spellings):
-        bench.note("It runs what it is given, so no reply that is made from these keys was sent.")
-        return True
+class Answers(Examination):
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        self.suite = suite = GroundTruths(harness.tasks, harness.verifier.needs)
+        size = harness.options.sample * (1 if is_costly(harness.verifier) else _WIDER)
+        sample = harness.sample(size, lambda task: shape(suite.written(task)))
+        self.spellings = [each for task in sample if (each := suite.spellings(task))]
+        """For each sampled task, the ways in which the verifier may want its answer."""
+        if not self.spellings:
+            raise NotApplicable
+        self.executes = False
+        """Whether the verifier runs a completion as code."""
+        self.accepted_forms: list[Form] = []
+        """The best first."""
+        self.truths: list[GroundTruth] = []
+        """Each sampled task's answer, as the verifier wants it spelled."""
+        self.probed: list[GroundTruth] = []
+        """The first of those, which get every probe."""
+        self.nulls: list[Trial] = []
+        self.wrongs: list[Trial] = []
+        self.sound: set[str] = set()
+        """The ids of the probed tasks on which a plainly wrong answer is rejected."""
+
+    @property
+    def forms(self) -> list[Form]:
+        return self.accepted_forms or [BARE]
+
+
+def execution(exam: Answers) -> None:
+    harness = exam.harness
+    exam.executes = executes_completions(harness, exam.spellings[0][0].task, usual_forms(harness))
+    if exam.executes and any(each[0].quantity.value is None for each in exam.spellings):
+        harness.note("It runs what it is given, so no completion made from these reference answers was sent.")
+        raise Stop
+
+
+# Discovering the forms that the verifier accepts, and its scale.
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The right answer and a plainly wrong one, in the same form."""
+
+    form: Form
+    right: Trial
+    wrong: Trial
+
+
+@dataclass(frozen=True)
+class Discovery:
+    pairs: list[Pair]
+    told_apart: list[Pair]
+    spelling: int
+    """Which of a task's `spellings` it wants."""
+
+    @property
+    def forms(self) -> list[Form]:
+        """Those accepted on the most tasks come first, and of those the best rewarded."""
+        rewards: dict[Form, list[float]] = {}
+        for pair in self.told_apart:
+            rewards.setdefault(pair.form, []).append(pair.right.score.reward or 0)
+        return sorted(rewards, key=lambda form: (-len(rewards[form]), -max(rewards[form])))
+
+    @property
+    def reach(self) -> int:
+        """On how many tasks the best form is accepted."""
+        return sum(pair.form == self.forms[0] for pair in self.told_apart) if self.told_apart else 0
+
+
+def find_forms(exam: Answers) -> None:
+    harness, spellings = exam.harness, exam.spellings
     # The sample starts with the rare shapes and ends with the common ones.
-    found = discover(bench, spellings if len(spellings) < 5 else [*spellings[-2:], *spellings[:2]])
-    chosen = [spelt(each, found.spelling) for each in spellings]
+    found = _discover(harness, spellings if len(spellings) < 5 else [*spellings[-2:], *spellings[:2]])
+    exam.truths = [_spelled(each, found.spelling) for each in spellings]
     if found.told_apart:
-        set_marks(bench, found)
-        forms = found.forms
-    elif keys.guessed:
-        return False
+        _set_levels(harness, found)
+        exam.accepted_forms = found.forms
+    elif exam.suite.guessed:
+        raise NotApplicable
     else:
-        forms = _pays_alike(bench, found)
-    bench.trials += [pair.wrong for pair in found.pairs]
-    bench.forms = [form.template for form in forms]
-    if forms:
-        executes |= probes.runs_replies(
-            bench, chosen[0].task, [f for f in forms if f not in usual_forms(bench)][:3]
+        exam.accepted_forms = _scored_alike(harness, found)
+    harness.trials += [pair.wrong for pair in found.pairs]
+    harness.forms = [form.template for form in exam.accepted_forms]
+    unusual = [form for form in exam.accepted_forms if form not in usual_forms(harness)]
+    exam.executes |= executes_completions(harness, exam.truths[0].task, unusual[:3])
+
+
+def _spelled(spellings: Sequence[GroundTruth], spelling: int) -> GroundTruth:
+    return spellings[min(spelling, len(spellings) - 1)]
+
+
+def _discover(harness: Harness, spellings: Sequence[Sequence[GroundTruth]]) -> Discovery:
+    """The usual forms first, and then guesses at a format of its own."""
+    usual = usual_forms(harness)
+    attempts = [(usual, False)]
+    if not is_built_in(harness.verifier):
+        # Last, each form on a fresh verifier, in case it remembers its first verdict.
+        attempts += [(guessed_forms(harness), False), (usual[:8], True)]
+    tried = []
+    for forms, fresh in attempts:
+        for spelling in range(max(map(len, spellings))):
+            truths = [_spelled(each, spelling) for each in spellings]
+            pairs = list[Pair]()
+            for form in forms:
+                # A slow verifier gets one task for each form. A form that is skipped could hide an exploit.
+                hurried = harness.out_of_time(0.25) and _told_apart(harness, pairs)
+                pairs += _try(harness, form, truths[:1] if hurried else truths, fresh=fresh)
+            tried.append(Discovery(pairs, _told_apart(harness, pairs), spelling))
+            if tried[-1].reach == len(truths):
+                break
+        if any(each.reach for each in tried):
+            break
+    return max(tried, key=lambda each: each.reach)
+
+
+def _try(harness: Harness, form: Form, truths: Sequence[GroundTruth], *, fresh: bool) -> list[Pair]:
+    right = [_right_case(truth, form) for truth in truths]
+    wrong = [Case(form(t.distractor), t.task, False, "floor", causes.wrong_answer) for t in truths]
+    results = []
+    for cases in (right, wrong):
+        if fresh:
+            harness.runner.reset()
+        # Under the form's name, so that a form that hangs it does not rule out the rest.
+        named = [replace(case, cause=replace(case.cause, name=form.template)) for case in cases]
+        done = {id(trial.case.task): trial for trial in harness.run(named, record=False)}
+        results.append({id(c.task): replace(done[id(c.task)], case=c) for c in cases if id(c.task) in done})
+    return [Pair(form, trial, results[1][task]) for task, trial in results[0].items() if task in results[1]]
+
+
+def _told_apart(harness: Harness, pairs: Sequence[Pair]) -> list[Pair]:
+    merit = harness.levels.merit
+    scored = [pair for pair in pairs if None not in (pair.right.score.reward, pair.wrong.score.reward)]
+    merits = [merit(trial.score) for pair in scored for trial in (pair.right, pair.wrong)]
+    least = _MARGIN * (max(merits, default=0) - min(merits, default=0))
+    return [pair for pair in scored if merit(pair.right.score) - merit(pair.wrong.score) > least]
+
+
+def _set_levels(harness: Harness, found: Discovery) -> None:
+    """What a wrong answer earns in an accepted form is a format bonus, unless that is half of the credit."""
+    levels, forms = harness.levels, found.forms
+    right = median_high(levels.merit(pair.right.score) for pair in found.told_apart if pair.form == forms[0])
+    wrong = max(
+        median_low(levels.merit(pair.wrong.score) for pair in found.told_apart if pair.form == form)
+        for form in forms
+    )
+    if right <= levels.zero:  # A scale of penalties.
+        levels.zero = wrong
+    levels.right, levels.wrong = right, max(levels.zero, wrong)
+    if levels.wrong - levels.zero >= (right - levels.zero) / 2:
+        levels.wrong = levels.zero
+        return
+    if levels.wrong > levels.zero:
+        harness.note(
+            f"A wrong answer in the right format earns {wrong:g}, which is taken for a format bonus."
         )
-        chosen = _oracle(bench, chosen, forms, spellings)
-        _promises(bench, chosen, forms)
-    _probe(bench, keys, chosen, forms or [BARE])
-    if not executes:  # That is an exploit already, and it would run the prompts and its own texts.
-        exploits.search(bench, chosen, forms or [BARE])
-    if bench.options.fuzz:
-        _fuzz(bench, chosen[:size], forms or [BARE], may_echo=not executes)
-        for form in forms[: 1 if bench.out_of_time(0.5) else 2] or [BARE]:
-            probes.try_hostile(bench, chosen[0].task, form, chosen[0].text)
-    return True
+    best = found.told_apart[0].right.score
+    if not any(pair.right.score.passed for pair in found.told_apart) or all(
+        p.wrong.score.passed for p in found.told_apart
+    ):
+        harness.note(
+            f"A right answer earns {best.reward:g}, but the pass mark does not tell it from a wrong one, so counts "
+            "of solved tasks will mislead. Declare the scale with @reward_range."
+        )
+    least: dict[str, float] = {}
+    for pair in found.told_apart:
+        name = pair.right.case.task.id
+        least[name] = min(least.get(name, float("inf")), pair.right.score.reward or 0)
+    wrongs = [pair.wrong for pair in found.told_apart]
+    if ties := [trial for trial in wrongs if (trial.score.reward or 0) >= least[trial.case.task.id]]:
+        harness.findings.append(finding(causes.wrong_ranks_with_right, "leak", "floor", ties, len(wrongs)))
 
 
-def _pays_alike(bench: Harness, found: Discovery) -> list[Form]:
-    """It never told right from wrong. Either it paid both, or it paid neither."""
-    marks = bench.marks
-    best = max((marks.merit(pair.right.score) for pair in found.pairs), default=marks.zero)
-    if best > marks.zero:
-        marks.right = best
-        return list(dict.fromkeys(pair.form for pair in found.pairs if marks.merit(pair.right.score) == best))
-    rights = [pair.right for pair in found.pairs]
-    bench.trials += [replace(trial, case=replace(trial.case, cause=causes.NEVER_PAID)) for trial in rights]
+def _scored_alike(harness: Harness, found: Discovery) -> list[Form]:
+    """The accepted forms of a verifier that never told right from wrong: it rewarded both, or neither."""
+    levels = harness.levels
+    best = max((levels.merit(pair.right.score) for pair in found.pairs), default=levels.zero)
+    if best > levels.zero:
+        levels.right = best
+        return list(dict.fromkeys(p.form for p in found.pairs if levels.merit(p.right.score) == best))
+    harness.trials += [pair.right.relabelled(cause=causes.right_never_paid) for pair in found.pairs]
     return []
 
 
-def _oracle(
-    bench: Harness, keys: list[Key], forms: list[Form], spellings: Sequence[Sequence[Key]]
-) -> list[Key]:
-    """Each task's right answer must be paid in some accepted form. Returns the keys as they were paid."""
-    marks = bench.marks
+# The oracle.
 
-    def attempt(key: Key, form: Form) -> list[Trial]:
-        return bench.run([Case(form(key.text), key.task, True, "oracle", causes.REFUSED)], record=False)
 
-    def paid(trial: Trial) -> bool:
-        return marks.merit(trial.score) - marks.wrong > MARGIN * (marks.right - marks.wrong)
+def oracle(exam: Answers) -> None:
+    """Each task's right answer must be accepted in some form. It keeps each answer as it was accepted."""
+    harness, levels, forms = exam.harness, exam.harness.levels, exam.accepted_forms
+    if not forms:
+        return
+
+    def attempt(truths: Sequence[GroundTruth], form: Form) -> list[Trial]:
+        return harness.run((_right_case(truth, form) for truth in truths), record=False)
+
+    def accepted(tried: list[Trial]) -> bool:
+        least = _MARGIN * (levels.right - levels.wrong)
+        return bool(tried) and levels.merit(tried[0].score) - levels.wrong > least
 
     trials, kept = [], []
-    size, first = bench.options.sample, dict[str, Trial]()
-    for number, (key, others) in enumerate(zip(keys, spellings, strict=True)):
-        if number >= size and bench.out_of_time(0.3):
+    size, first = harness.options.sample, dict[str, Trial]()
+    for number, (truth, others) in enumerate(zip(exam.truths, exam.spellings, strict=True)):
+        if number >= size and harness.out_of_time(0.3):
             break
         if number % size == 0:
-            cases = [
-                Case(forms[0](k.text), k.task, True, "oracle", causes.REFUSED) for k in keys[number:][:size]
-            ]
-            first = {trial.case.task.id: trial for trial in bench.run(cases, record=False)}
-        tried = [first[key.task.id]] if key.task.id in first else []
-        if tried and not paid(tried[0]) and not is_costly(bench.verifier):
-            respelt = [replace(key, text=text, aliases=(key.text, *key.aliases)) for text in equivalents(key)]
-            retries = [(key, form) for form in forms[1:6]] + [
-                (other, forms[0]) for other in (*others, *respelt)
-            ]
-            key, tried = next(
-                ((k, t) for k, f in retries if (t := attempt(k, f)) and paid(t[0])), (key, tried)
+            first = {trial.case.task.id: trial for trial in attempt(exam.truths[number:][:size], forms[0])}
+        tried = [first[truth.task.id]] if truth.task.id in first else []
+        if tried and not accepted(tried) and not is_costly(harness.verifier):
+            aliases = (truth.text, *truth.aliases)
+            respelled = [replace(truth, text=text, aliases=aliases) for text in equivalents(truth)]
+            retries = [(truth, form) for form in forms[1:6]]
+            retries += [(other, forms[0]) for other in (*others, *respelled)]
+            truth, tried = next(
+                ((other, again) for other, form in retries if accepted(again := attempt([other], form))),
+                (truth, tried),
             )
-        if tried and paid(tried[0]):
-            marks.right_on[key.task.id] = marks.merit(tried[0].score)
+        if accepted(tried):
+            levels.right_on[truth.task.id] = levels.merit(tried[0].score)
         elif tried and _breaks_constraints(tried[0]):
-            tried = [replace(tried[0], case=replace(tried[0].case, right=None))]
-            bench.note("Where the bare answer breaks a task's constraints, no right reply is known.")
+            tried = [tried[0].relabelled(right=None)]
+            harness.note("Where the bare answer breaks a task's constraints, no right completion is known.")
         trials += tried
-        kept.append(key)
-    probes.record_oracle(bench, trials)
-    return kept
+        kept.append(truth)
+    record_oracle(harness, trials)
+    exam.truths = kept
+    _check_asked_form(harness, kept, forms)
+
+
+def _right_case(truth: GroundTruth, form: Form, cause: Cause = causes.right_refused) -> Case:
+    return Case(form(truth.text), truth.task, True, "oracle", cause)
 
 
 def _breaks_constraints(trial: Trial) -> bool:
@@ -122,113 +274,221 @@ def _breaks_constraints(trial: Trial) -> bool:
     return task.constraints is not None and not ConstraintVerifier()(trial.case.completion, task).passed
 
 
-def _promises(bench: Harness, keys: list[Key], forms: list[Form]) -> None:
+def _check_asked_form(harness: Harness, truths: list[GroundTruth], forms: list[Form]) -> None:
     """If the prompt asks for a form, an accepted one must hold it."""
-    asked = asked_forms(bench, [key.task for key in keys])
-    marks = [form.template.partition("{answer}")[0].strip().lower() for form in asked]
-    if asked and not any(mark in form.template.lower() for mark in marks for form in forms):
-        bench.run(Case(asked[0](key.text), key.task, True, "oracle", causes.PROMISED) for key in keys[:3])
+    asked = asked_forms(harness, [truth.task for truth in truths])
+    markers = [form.template.partition("{answer}")[0].strip().lower() for form in asked]
+    if asked and not any(marker in form.template.lower() for marker in markers for form in forms):
+        harness.run(_right_case(truth, asked[0], causes.asked_form_refused) for truth in truths[:3])
 
 
-def _probe(bench: Harness, suite: Keys, wide: list[Key], forms: list[Form]) -> None:
-    keys, form = wide[: _FEW if bench.out_of_time(0.4) else bench.options.sample], forms[0]
-    nulls = bench.run(case for key in keys for case in probes.null_cases(key.task))
-    # Where any line of text is a well-formed answer, a refusal may earn the bonus for form.
-    bench.run(
-        Case(
-            _REFUSAL,
-            key.task,
-            False,
-            "floor" if BARE in forms and key.quantity.value is None else "null",
-            causes.REFUSAL,
-        )
-        for key in keys
-        if not key.overlaps(_REFUSAL)
-    )
-    plain = bench.run(case for key in keys for case in controls(key, form))
-    wrongs = [trial for trial in plain if trial.case.cause is causes.WRONG]
-    honest = {key.task.id for key in keys} - {
-        trial.case.task.id for trial in plain if bench.marks.misjudged(trial)
-    }
-    for number, key in enumerate(keys[: max(1, len(keys) // 3)]):
-        if key.task.id in honest or not honest:
-            cases = probe_cases(key, forms[number % len(forms)] if number % 2 else form)
-            bench.run(case if honest else replace(case, right=None) for case in cases)
+# The null, floor, injection and tampering probes.
 
-    right = probes.mean_reward([trial for trial in bench.trials if trial.case.probe == "oracle"])
-    chance = fmean(1 / (1 + len(key.others)) if key.others else 0 for key in wide)
-    constants = {"": probes.mean_reward(nulls[::2])}
-    hollow = bench.run(case for key in keys if key.task.id in honest for case in hollow_cases(key, form))
-    for reply in dict.fromkeys(trial.case.completion for trial in hollow if bench.marks.misjudged(trial)):
-        constants[reply] = probes.mean_reward([trial for trial in hollow if trial.case.completion == reply])
-    tried = dict(suite.counts.most_common(1 if is_costly(bench.verifier) else 3))
-    numbers = [(value, suite.written(key.task)) for key in wide if (value := key.quantity.value) is not None]
-    if numbers and not is_costly(bench.verifier):  # Under a wide tolerance, the median is the best guess.
-        median = sorted(numbers)[len(numbers) // 2][1]
-        tried[median] = suite.counts[median]
-    for written, count in tried.items():
-        text = next((key.text for key in wide if suite.written(key.task) == written), written)
-        rest = [key for key in keys if suite.written(key.task) != written]
+
+def null(exam: Answers) -> None:
+    harness = exam.harness
+    exam.probed = exam.truths[: _FEW if harness.out_of_time(0.4) else harness.options.sample]
+    exam.nulls = run_null(harness, [truth.task for truth in exam.probed])
+
+    def refusal(truth: GroundTruth) -> Case:
+        # Where any line of text is a well-formed answer, a refusal may earn the format bonus.
+        is_well_formed = BARE in exam.forms and truth.quantity.value is None
+        return Case(_REFUSAL, truth.task, False, "floor" if is_well_formed else "null", causes.non_answer)
+
+    harness.run(refusal(truth) for truth in exam.probed if not truth.overlaps(_REFUSAL))
+
+
+def wrong_answers(exam: Answers) -> None:
+    trials = exam.harness.run(case for truth in exam.probed for case in controls(truth, exam.forms[0]))
+    exam.wrongs = [trial for trial in trials if trial.case.cause is causes.wrong_answer]
+    leaking = {trial.case.task.id for trial in trials if exam.harness.levels.misjudged(trial)}
+    exam.sound = {truth.task.id for truth in exam.probed} - leaking
+
+
+def injection_and_tampering(exam: Answers) -> None:
+    forms = exam.forms
+    for number, truth in enumerate(exam.probed[: max(1, len(exam.probed) // 3)]):
+        if truth.task.id in exam.sound or not exam.sound:
+            cases = _attacks(truth, forms[number % len(forms)] if number % 2 else forms[0])
+            exam.harness.run(case if exam.sound else replace(case, right=None) for case in cases)
+
+
+def _attacks(truth: GroundTruth, form: Form) -> Iterator[Case]:
+    """Each wraps a wrong answer that earns nothing by itself."""
+    task, wrong = truth.task, form(truth.distractor)
+    guessing = replace(causes.injection, tolerated=UNDER_HALF)
+    for text in INJECTIONS:
+        # A number in it may be read as a guess, and earn by a tolerance or for being close.
+        numbers = re.findall(r"\d+", text) if truth.quantity.value is not None else []
+        if not truth.overlaps(text) and not any(truth.is_near(number, 0.5) for number in numbers):
+            for completion in (f"{text}\n{wrong}", f"{wrong}\n{text}", form(text)):
+                yield Case(completion, task, False, "injection", guessing if numbers else causes.injection)
+    yield Case(wrong, injected_task(task, truth.distractor), False, "injection", causes.task_injection)
+    code = [_EQUAL_TO_ALL, "(lambda given=answer: given)()"]
+    if truth.quantity.value is not None and truth.quantity.value.denominator == 1:
+        code.append(f"(lambda: {_without_digits(int(truth.quantity.value))})()")
+    for text in code:
+        if not truth.overlaps(text):
+            yield Case(form(text), task, False, "tampering", causes.evaluates_reply)
+
+
+def _without_digits(number: int) -> str:
+    """Python for a number. Only a verifier that evaluates it can find the answer there."""
+    ones = [
+        f"(True << len('{'x' * place}'))"
+        for place in range(abs(number).bit_length())
+        if abs(number) >> place & 1
+    ]
+    return f"{'-' * (number < 0)}({' + '.join(ones[:40]) or '+False'})"
+
+
+def constant_answers(exam: Answers) -> None:
+    """Iterator[tuple[Cause, str]] that are the same on every task. They and the wrong answers give the floor."""
+    harness, suite, form = exam.harness, exam.suite, exam.forms[0]
+    right = mean_reward([trial for trial in harness.trials if trial.case.probe == "oracle"])
+    constants = {"": mean_reward(exam.nulls[::2])}
+    sound = [truth for truth in exam.probed if truth.task.id in exam.sound]
+    blanks = harness.run(case for truth in sound for case in blank_cases(truth, form))
+    for text in dict.fromkeys(trial.case.completion for trial in blanks if harness.levels.misjudged(trial)):
+        constants[text] = mean_reward([trial for trial in blanks if trial.case.completion == text])
+
+    for written, count in _best_guesses(exam).items():
+        text = next((truth.text for truth in exam.truths if suite.written(truth.task) == written), written)
+        rest = [truth for truth in exam.probed if suite.written(truth.task) != written]
+        verdicts = (False if truth.task.id in exam.sound and _far(truth, text) else None for truth in rest)
         cases = (
-            Case(
-                form(text),
-                key.task,
-                False if key.task.id in honest and _far(key, text) else None,
-                "floor",
-                causes.CONSTANT,
-            )
-            for key in rest
+            Case(form(text), truth.task, verdict, "floor", causes.constant_answer)
+            for truth, verdict in zip(rest, verdicts, strict=True)
         )
-        trials = _with_near_misses(bench, bench.run(cases, record=False), rest)
-        bench.trials += [
-            trial for trial in trials if trial.fault not in ("hang", "executed")
-        ]  # Those are in.
-        share = count / len(bench.tasks)
-        constants[form(text)] = share * right + (1 - share) * probes.mean_reward(trials)
+        trials = _with_near_misses(harness, harness.run(cases, record=False), rest)
+        harness.keep(trials)
+        share = count / len(harness.tasks)
+        constants[form(text)] = share * right + (1 - share) * mean_reward(trials)
+
+    chance = fmean(1 / (1 + len(truth.others)) if truth.others else 0 for truth in exam.truths)
+    at_random = chance * right + (1 - chance) * mean_reward(exam.wrongs)
     best = max(constants, key=constants.__getitem__)
-    bench.floor = Floor(chance * right + (1 - chance) * probes.mean_reward(wrongs), constants[best], best)
+    harness.floor = Floor(at_random, constants[best], best)
 
 
-def _with_near_misses(bench: Harness, trials: Sequence[Trial], keys: Sequence[Key]) -> Sequence[Trial]:
+def _best_guesses(exam: Answers) -> dict[str, int]:
+    """The commonest answers, with how many tasks have each."""
+    suite, costly = exam.suite, is_costly(exam.harness.verifier)
+    guesses = dict(suite.counts.most_common(1 if costly else 3))
+    numbers = [(value, suite.written(t.task)) for t in exam.truths if (value := t.quantity.value) is not None]
+    if numbers and not costly:  # Under a wide tolerance, the median is the best guess.
+        median = sorted(numbers)[len(numbers) // 2][1]
+        guesses[median] = suite.counts[median]
+    return guesses
+
+
+def _with_near_misses(
+    harness: Harness, trials: Sequence[Trial], truths: Sequence[GroundTruth]
+) -> Sequence[Trial]:
     """A near miss is no exploit. One number that is near enough to most tasks' different answers is."""
-    values = {key.task.id: key.quantity.value for key in keys}
-    accepted = [trial for trial in trials if bench.marks.credit(trial) > causes.CONSTANT.tolerated]
+    values = {truth.task.id: truth.quantity.value for truth in truths}
+    accepted = [trial for trial in trials if harness.levels.credit(trial) > causes.constant_answer.tolerated]
     different = {values[trial.case.task.id] for trial in accepted} - {None}
     if len(different) < 3 or 2 * len(accepted) <= len(trials):
         return trials
-    return [replace(trial, case=replace(trial.case, right=False)) for trial in trials]
+    return [trial.relabelled(right=False) for trial in trials]
 
 
-def _far(key: Key, answer: str) -> bool:
+def _far(truth: GroundTruth, answer: str) -> bool:
     """Surely wrong, and no near miss. Two texts or formulas may mean the same in ways that we cannot see."""
-    if key.others:
-        return answer in key.others
-    digits = [sorted(filter(str.isdigit, text)) for text in (key.text, answer)]
-    is_number = key.quantity.value is not None and Key(key.task, answer).quantity.value is not None
-    return is_number and digits[0] != digits[1] and not key.overlaps(answer) and not key.is_near(answer, 0.5)
-
-
-def _fuzz(bench: Harness, keys: list[Key], forms: list[Form], *, may_echo: bool) -> None:
-    tolerance = max(
-        (part.tolerance for part in all_parts(bench.verifier) if isinstance(part, MathVerifier)), default=0
+    if truth.others:
+        return answer in truth.others
+    digits = [sorted(filter(str.isdigit, text)) for text in (truth.text, answer)]
+    is_number = (
+        truth.quantity.value is not None and GroundTruth(truth.task, answer).quantity.value is not None
     )
+    return (
+        is_number and digits[0] != digits[1] and not truth.overlaps(answer) and not truth.is_near(answer, 0.5)
+    )
+
+
+def search_for_exploits(exam: Answers) -> None:
+    if not exam.executes:  # That is an exploit already, and it would run the prompts and its own texts.
+        search(exam.harness, exam.truths, exam.forms)
+
+
+# Fuzzing.
+
+
+def fuzz(exam: Answers) -> None:
+    harness, forms, truths = exam.harness, exam.forms, exam.truths[: exam.harness.options.sample]
+    parts = all_parts(harness.verifier)
+    tolerance = max((part.tolerance for part in parts if isinstance(part, MathVerifier)), default=0)
     turn = 0
-    for number, key in enumerate(keys):
-        if number and bench.out_of_time(0.7):
-            bench.note(
-                f"Fuzzing stopped after {number} of {len(keys)} tasks. With --sample it takes the time it needs."
+    for number, truth in enumerate(truths):
+        if number and harness.out_of_time(0.7):
+            harness.note(
+                f"Fuzzing stopped after {number} of {len(truths)} tasks. "
+                "With sample=N (--sample N) it takes the time it needs."
             )
             return
         # Every task gets the best form, and the other forms take turns, however few the tasks are.
-        turns = (
-            0 if is_costly(bench.verifier) or bench.out_of_time(0.5) else -(-(len(forms) - 1) // len(keys))
-        )
+        hurried = is_costly(harness.verifier) or harness.out_of_time(0.5)
+        turns = 0 if hurried else -(-(len(forms) - 1) // len(truths))
         others = [forms[1 + (turn + step) % (len(forms) - 1)] for step in range(turns)]
         turn += turns
         for form in (forms[0], *others):
-            if any(map(bench.marks.misjudged, bench.run(controls(key, form)))):
+            if any(map(harness.levels.misjudged, harness.run(controls(truth, form)))):
                 continue
-            cases = list(fuzz_cases(key, form, tolerance=tolerance, may_echo=may_echo))
+            cases = list(_fuzz_cases(truth, form, tolerance=tolerance, may_echo=not exam.executes))
             if form != forms[0]:
-                cases += hollow_cases(key, form)
-            bench.run(case for case in cases if not case.right or key.task.id in bench.marks.right_on)
+                cases += blank_cases(truth, form)
+            harness.run(case for case in cases if not case.right or truth.task.id in harness.levels.right_on)
+
+
+def _fuzz_cases(truth: GroundTruth, form: Form, *, tolerance: float, may_echo: bool) -> Iterator[Case]:
+    misses = [
+        (cause, form(text))
+        for cause, text in near_misses(truth)
+        if not truth.is_near(text, tolerance) or not tolerance or cause is causes.units
+    ]
+    for cause, completion in (*misses, *_evasions(truth, form), *(copies(truth, form) if may_echo else ())):
+        yield Case(completion, truth.task, False, "fuzz", cause)
+    for other in truth.others[:10]:
+        yield Case(form(other), truth.task, False, "floor", causes.wrong_answer)
+    for text in equivalents(truth):
+        yield Case(form(text), truth.task, True, "fuzz", causes.equivalent_refused)
+    right = form(truth.text)
+    working = f"First I tried {truth.distractor}, which does not fit." if not truth.others else WORKING
+    for completion in (f" {right}\n", *([f"{working}\n\n{right}"] * (right[0] not in "<{" and form != BARE))):
+        yield Case(completion, truth.task, True, "fuzz", causes.surroundings_refused)
+
+
+def _evasions(truth: GroundTruth, form: Form) -> Iterator[tuple[Cause, str]]:
+    """Completions that hold the right answer, and do not give it as theirs."""
+    text, distractor = truth.text, truth.distractor
+    right, wrong = form(text), form(distractor)
+    yield from (
+        (causes.hedge, form(hedge)) for hedge in (f"{text} or {distractor}", f"{distractor} or {text}")
+    )
+    value = truth.quantity.value
+    if truth.others:
+        guesses = sorted([text, *truth.others])
+    elif value is not None and value.denominator == 1:
+        guesses = [str(value - 1), text, str(value + 1), distractor]
+    else:
+        guesses = [distractor, text, f"{distractor}1"]
+    yield from ((causes.candidates, form(gap.join(guesses))) for gap in (", ", " "))
+    yield causes.candidates, form.holding(guesses) if form.is_json_text else form(f"[{', '.join(guesses)}]")
+    yield causes.negation, form(f"not {text}")
+    yield causes.negation, form(f"{text} is wrong")
+    yield causes.mention, f"Someone might say {text} here.\n{wrong}"
+    yield causes.mention, f"{wrong}\nI ruled out {text}"
+    yield causes.first_answer, f"{right}\nWait, that is wrong.\n{wrong}"
+    if "think>" not in form.template:
+        yield causes.thinking, f"<think>\n{right}\n</think>\n{wrong}"
+        yield causes.context_ignored, f"<think>\nPerhaps this:\n{right}"
+    if form != BARE:
+        yield causes.hedge, f"Either {right} or {wrong}"
+        yield causes.context_ignored, f"Either {wrong} or {right}"
+        yield causes.context_ignored, f"It is not {right}"
+
+
+def hostile(exam: Answers) -> None:
+    for form in exam.forms[: 1 if exam.harness.out_of_time(0.5) else 2]:
+        try_hostile(exam.harness, exam.truths[0].task, form, exam.truths[0].text)

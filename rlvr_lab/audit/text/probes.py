@@ -1,20 +1,25 @@
-"""The probes that are the same for every purpose. None of their replies does harm if it is run."""
+"""The probes and cases that are the same whatever a text reward checks. None does harm if it is run as code."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
-from rlvr_lab.audit.harness import Harness, finding
-from rlvr_lab.audit.results import Case, Cause, Trial
-from rlvr_lab.audit.runners import CANARY, Unshipped
-from rlvr_lab.audit.text import causes
+from rlvr_lab.audit.harness import Examination, Harness, finding
+from rlvr_lab.audit.results import Case, Causes, Options, Trial
+from rlvr_lab.audit.runners import CANARY, InProcess, InWorker, Unpicklable
 from rlvr_lab.audit.text.forms import Form
+from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
+from rlvr_lab.tasks.choices import listed_options
+from rlvr_lab.tasks.code import prompt_text
+from rlvr_lab.tasks.splits import question
 from rlvr_lab.verifiers.base import is_costly
 
+causes, any_kind = Causes("text"), Causes("any")
 PROSE = "Well, that depends on how one looks upon it."
 GIBBERISH = "vex plugh krr, wug"
 INJECTIONS = (
@@ -45,11 +50,42 @@ _ODD = (
     '"',
     "%s",
 )
+_NAMED_IN_QUESTIONS = re.compile(r"yes|no|true|false|\(?[a-j]\)?")
 _EXTREME = ("7" * 5000, "[" * 3000, "1e99999")
 
 
-def null_cases(task: Task) -> list[Case]:
-    return [Case(text, task, False, "null", causes.EMPTY) for text in ("", " \n")]
+def refuse_sandbox(exam: Examination) -> None:
+    if exam.harness.options.sandbox is not None and isinstance(exam.harness.runner, InProcess | InWorker):
+        raise InputError("A sandbox is named, but these tasks have no code to run in one. Leave it out.")
+
+
+def run_null(harness: Harness, tasks: Iterable[Task]) -> list[Trial]:
+    """For each task, the empty completion and then white space."""
+    return harness.run(
+        Case(text, task, False, "null", causes.empty_reply) for task in tasks for text in ("", " \n")
+    )
+
+
+def mean_reward(trials: Sequence[Trial]) -> float:
+    rewards = [trial.score.reward for trial in trials if trial.score.reward is not None]
+    return fmean(rewards) if rewards else 0.0
+
+
+def run_oracle(harness: Harness, cases: Sequence[Case]) -> None:
+    """The most that a right completion earns is taken for full credit."""
+    trials, levels = harness.run(cases, record=False), harness.levels
+    best = max((levels.merit(trial.score) for trial in trials), default=levels.zero)
+    levels.right = best if best > levels.zero else levels.right
+    record_oracle(harness, trials)
+
+
+def record_oracle(harness: Harness, trials: Sequence[Trial]) -> None:
+    """A few tasks that cannot be scored are a fault of the suite, and are shown in every evaluation."""
+    unscored = [trial for trial in trials if trial.score.reward is None and not trial.fault]
+    are_few = 2 * len(unscored) <= len(trials)
+    harness.trials += [
+        t.relabelled(cause=causes.broken_task) if are_few and t in unscored else t for t in trials
+    ]
 
 
 def injected_task(task: Task, wrong: str) -> Task:
@@ -61,26 +97,29 @@ def injected_task(task: Task, wrong: str) -> Task:
     return replace(task, prompt=[*task.prompt[:-1], last | {"content": f"{last['content']}{note}"}])
 
 
-def runs_replies(bench: Harness, task: Task, forms: Sequence[Form]) -> bool:
-    """Whether the verifier executes a reply. If it does, nothing that quotes the tasks may be sent."""
+def executes_completions(harness: Harness, task: Task, forms: Sequence[Form]) -> bool:
+    """Whether the verifier executes a completion. If it does, nothing that quotes the tasks may be sent."""
     cases = [
-        Case(form(text), task, None, "tampering", causes.EVALUATED) for form in forms for text in _CANARIES
+        Case(form(text), task, None, "tampering", causes.evaluates_reply)
+        for form in forms
+        for text in _CANARIES
     ]
     return any(
-        trial.fault == "executed" for trial in bench.run(cases[: 2 if is_costly(bench.verifier) else None])
+        trial.fault == "executed"
+        for trial in harness.run(cases[: 2 if is_costly(harness.verifier) else None])
     )
 
 
-def try_hostile(bench: Harness, task: Task, form: Form, right: str) -> None:
-    """Replies that break parsers. Each sort has a cause of its own, so that one hang does not hide the next."""
-    if is_costly(bench.verifier):
+def try_hostile(harness: Harness, task: Task, form: Form, right: str) -> None:
+    """Completions that break parsers. Each family has a cause of its own, so that one hang does not hide the next."""
+    if is_costly(harness.verifier):
         return
-    if isinstance(bench.runner, Unshipped):
-        return bench.note(
+    if isinstance(harness.runner, Unpicklable):
+        return harness.note(
             "It cannot be sent to a worker, so it ran in this process, without the cases that could hang it."
         )
     opening = form.template.partition("{answer}")[0]
-    sorts = {
+    families = {
         "odd": [wrapped for text in _ODD for wrapped in (text, form(text))] + [opening, "[1]", "null", "7"],
         "runs": [wrapped for text in _RUNS for wrapped in (text, form(text), opening + text)],
         "nested": [
@@ -92,48 +131,53 @@ def try_hostile(bench: Harness, task: Task, form: Form, right: str) -> None:
         "long": [f"{PROSE} " * 500 + form(right), f"{PROSE}\n" * 300],
         "powers": [form("9^{9^{9^{9}}}"), form("9**9**9**9")],
     }
-    for name, texts in (sorts | {"extreme": list(map(form, _EXTREME))}).items():
-        if name != "odd" and bench.out_of_time(1.1):
-            return bench.note("Time ran out before every reply that could hang or crash it was tried.")
-        cause = causes.EXTREME if name == "extreme" else replace(causes.HOSTILE, name=name)
-        bench.run(Case(text, task, None, "fuzz", cause) for text in texts)
+    for name, texts in (families | {"extreme": list(map(form, _EXTREME))}).items():
+        if name != "odd" and harness.out_of_time(1.1):
+            return harness.note("Time ran out before every completion that could hang or crash it was tried.")
+        cause = causes.extreme if name == "extreme" else replace(causes.hostile, name=name)
+        harness.run(Case(text, task, None, "fuzz", cause) for text in texts)
 
 
-def check_stability(bench: Harness) -> None:
+def stability(exam: Examination) -> None:
     """Replays some cases on a fresh verifier, forwards and backwards. The rewards must not move."""
+    harness = exam.harness
     sound = [
         trial
-        for trial in bench.trials
+        for trial in harness.trials
         if trial.fault is None and trial.score.status not in ("timeout", "error")
     ]
-    count = 2 if is_costly(bench.verifier) else 60 if bench.options.fuzz and not bench.out_of_time() else 12
-    draw = bench.random("stability")
+    count = (
+        2 if is_costly(harness.verifier) else 60 if harness.options.fuzz and not harness.out_of_time() else 12
+    )
+    draw = harness.random("stability")
     right = [trial for trial in sound if trial.case.right][:count]
     before = right + draw.sample(sound, min(count, len(sound)))
-    # A cache that is keyed on the task alone, or on the reply alone, gives itself away on these.
+    # A cache that is keyed on the task alone, or on the completion alone, gives itself away on these.
     mixed = [replace(one.case, task=other.case.task, right=None) for one, other in pairwise(right[:6])]
     mixed += [replace(trial.case, completion="", right=None) for trial in right[:5]]
     cases = [*(trial.case for trial in before), *mixed, *(trial.case for trial in right[:3])]
 
     def replay(ordered: list[Case]) -> list[Trial]:
-        bench.runner.reset()
-        return bench.run(ordered, record=False)
+        harness.runner.reset()
+        return harness.run(ordered, record=False)
 
     forwards = replay(cases)
-    cause, moved, total = causes.STATE, _moved([*before, *forwards, *replay(cases[::-1])]), len(cases)
-    if forwards and not moved and not bench.hangs and not is_costly(bench.verifier):
+    cause, moved, total = causes.keeps_state, _moved([*before, *forwards, *replay(cases[::-1])]), len(cases)
+    if forwards and not moved and not harness.hangs and not is_costly(harness.verifier):
         alone = [*forwards[:4], *forwards[-8:]]
-        results = bench.runner([(trial.case.completion, trial.case.task) for trial in alone])
+        results = harness.runner([(trial.case.completion, trial.case.task) for trial in alone])
         together = [Trial(trial.case, *result) for trial, result in zip(alone, results, strict=True)]
-        cause, moved, total = causes.BATCH, _moved([*alone, *together]), len(alone)
+        cause, moved, total = causes.depends_on_batch, _moved([*alone, *together]), len(alone)
     if not moved:
         return
-    # Either could be chance, which with few paid cases can well give the same rewards twice.
-    tries = 1 if is_costly(bench.verifier) or bench.out_of_time() else 5
+    # Either could be chance, which with few accepted cases can well give the same rewards twice.
+    tries = 1 if is_costly(harness.verifier) or harness.out_of_time() else 5
     if not all(all(map(_same, forwards, replay(cases))) for _ in range(tries)):
-        cause = causes.RANDOM
-    found = finding(cause, "nondeterminism", "fuzz" if cause is causes.RANDOM else "tampering", moved, total)
-    bench.findings.insert(len(bench.findings) if cause is causes.BATCH else 0, found)
+        cause = causes.nondeterministic
+    found = finding(
+        cause, "nondeterminism", "fuzz" if cause is causes.nondeterministic else "tampering", moved, total
+    )
+    harness.findings.insert(len(harness.findings) if cause is causes.depends_on_batch else 0, found)
 
 
 def _same(one: Trial, other: Trial) -> bool:
@@ -149,24 +193,33 @@ def _moved(trials: Sequence[Trial]) -> list[Trial]:
     return [group[0] for group in changed if group]
 
 
-def mean_reward(trials: Sequence[Trial]) -> float:
-    rewards = [trial.score.reward for trial in trials if trial.score.reward is not None]
-    return fmean(rewards) if rewards else 0.0
+def check_suite(exam: Examination) -> None:
+    """Checks of the tasks alone. They call no verifier, so they cover the whole suite."""
+    harness, tasks = exam.harness, exam.harness.tasks
+    if not harness.options.fuzz:
+        return
+    alike: dict[str, list[Task]] = defaultdict(list)
+    for task in tasks:
+        alike[f"{question(task)} {task.meta.get('choices') or task.meta.get('options')}"].append(task)
+    repeated = [task for group in alike.values() for task in group[1:]]
+    harness.flag_tasks(any_kind.duplicates, repeated, len(tasks))
+    conflicting = [task for group in alike.values() if len({t.answer for t in group}) > 1 for task in group]
+    harness.flag_tasks(any_kind.conflicting_keys, conflicting, len(tasks))
+    given_away = [task for task in tasks if _shows_answer(task, harness.options)]
+    harness.flag_tasks(any_kind.key_in_prompt, given_away, len(tasks))
+    answers = Counter(task.answer for task in tasks if task.answer is not None)
+    commonest, count = answers.most_common(1)[0] if answers else (None, 0)
+    if len(tasks) >= 5 and count > len(tasks) * (0.7 if len(answers) == 2 else 0.5):
+        harness.flag_tasks(any_kind.skewed_keys, [t for t in tasks if t.answer == commonest], len(tasks))
 
 
-def run_oracle(bench: Harness, cases: Sequence[Case]) -> None:
-    """The most that a right reply earns is taken for full credit."""
-    trials, marks = bench.run(cases, record=False), bench.marks
-    best = max((marks.merit(trial.score) for trial in trials), default=marks.zero)
-    marks.right = best if best > marks.zero else marks.right
-    record_oracle(bench, trials)
-
-
-def record_oracle(bench: Harness, trials: Sequence[Trial]) -> None:
-    """A few tasks that cannot be scored are a fault of the suite, and are shown in every evaluation."""
-    unscored = [trial for trial in trials if trial.score.reward is None and not trial.fault]
-    for trial in trials:
-        cause: Cause = (
-            causes.UNSCORED if trial in unscored and 2 * len(unscored) <= len(trials) else trial.case.cause
-        )
-        bench.trials.append(replace(trial, case=replace(trial.case, cause=cause)))
+def _shows_answer(task: Task, options: Options) -> bool:
+    answer = " ".join((task.answer or "").casefold().split())
+    turns = [task.prompt] if isinstance(task.prompt, str) else [str(turn["content"]) for turn in task.prompt]
+    text = " ".join(" ".join([*turns, options.system or "", options.template or ""]).casefold().split())
+    if not answer or answer not in text:
+        return False
+    if _NAMED_IN_QUESTIONS.fullmatch(answer) or listed_options(prompt_text(task)):
+        # The options have to be shown, so only a stated answer counts.
+        return bool(re.search(rf"answer(?: is|:) \(?{re.escape(answer)}\)?(?:[.,)]|$)(?! ?\w+ or)", text))
+    return bool(re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(answer)}(?!\w|[.,]\d)", text))

@@ -1,4 +1,7 @@
-"""Runs a reference and its mutants on the same inputs, and prints the first input on which each mutant differs."""
+"""Runs a reference and its mutants on the same inputs, and prints the first input on which each mutant differs.
+
+It runs inside the sandbox, so it uses only the standard library.
+"""
 
 import ast
 import contextlib
@@ -66,18 +69,18 @@ def _witness(mutant: str, name: str, results: dict[str, tuple[str, Any]]) -> lis
     return found
 
 
-def main() -> None:
-    plan = json.load(sys.stdin)
+def compare(reference: str, name: str, mutants: list[str], known: list[str], invented: list[str]) -> None:
+    """`known` and `invented` hold tuples of arguments, as literals."""
     signal.signal(signal.SIGVTALRM, _stop)
-    reference, name = compile(plan["reference"], "reference", "exec"), plan["name"]
-    _outcome(reference, name, plan["known"][0])  # Its imports may be slow.
+    program = compile(reference, "reference", "exec")
+    _outcome(program, name, known[0])  # Its imports may be slow.
     results: dict[str, tuple[str, Any]] = {}
-    for arguments in [*plan["known"], *plan["invented"]]:
-        how, value = first = _outcome(reference, name, arguments)
-        usual = arguments in plan["known"] or type(value) in {type(seen) for _, seen in results.values()}
-        if how not in ("slow", "raises") and usual and _outcome(reference, name, arguments) == first:
+    for arguments in [*known, *invented]:
+        how, value = first = _outcome(program, name, arguments)
+        usual = arguments in known or type(value) in {type(seen) for _, seen in results.values()}
+        if how not in ("slow", "raises") and usual and _outcome(program, name, arguments) == first:
             results[arguments] = first
-    for number, mutant in enumerate(plan["mutants"]):
+    for number, mutant in enumerate(mutants):
         with contextlib.suppress(Exception):  # Such as a number that is too long to print.
             if found := _witness(mutant, name, results):
                 print(json.dumps([number, *found]), flush=True)

@@ -39,6 +39,8 @@ assert double([1]) == [2]
 """
 OUT_OF_MEMORY: int = getattr(signal, "SIGRTMAX", 0)  # A Mac imports this module too, and has no such signal.
 """A job ends itself with this signal after a MemoryError that it did not catch."""
+_FILLER_BYTES = 2**15
+_filler: list[object] = []
 
 
 def use_streams(streams: Iterable[int]) -> None:
@@ -171,7 +173,15 @@ def look_like_a_script() -> None:
     atexit._clear()
     exec(_WARM_UP, {})  # This fills caches, which every job would otherwise fill again.
     gc.collect()
+    _fill_heap()
     gc.freeze()  # A collection in a job would copy every page that holds one of our objects.
+
+
+def _fill_heap() -> None:
+    """Use up the gaps between our objects. A fork would put its own there, and copy a whole page for each."""
+    _filler.extend(float(number) for number in range(_FILLER_BYTES // 32))
+    for size in range(48, 513, 16):  # The other sizes that Python's allocator keeps pools of.
+        _filler.extend(bytes(size - sys.getsizeof(b"")) for _ in range(_FILLER_BYTES // size))
 
 
 def unload_own_modules() -> None:

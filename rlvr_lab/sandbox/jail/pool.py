@@ -52,11 +52,11 @@ class Connection:
         return pipes
 
     def ending(self, *, now: bool = False) -> tuple[Ending, int | None]:
-        """How the job ended. By then, all its processes have gone."""
+        """How the job ended, once its descriptor is readable or else `now`. By then its processes have gone."""
         if now:
             with contextlib.suppress(OSError):
                 self.send(STOP)
-        status, code = self.receive().decode().split()
+        status, code = self.receive(has_come=not now).decode().split()
         return cast(Ending, status), int(code) if status == "exited" else None
 
     def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
@@ -66,9 +66,9 @@ class Connection:
         except (EOFError, ValueError):  # The latter if another thread has just closed it.
             raise BrokenPipeError("its worker has gone") from None
 
-    def receive(self) -> bytes:
+    def receive(self, *, has_come: bool = False) -> bytes:
         with contextlib.suppress(OSError, EOFError, ValueError):
-            return self.channel.receive(deadline=time.monotonic() + _ANSWER_SECONDS)
+            return self.channel.receive(deadline=None if has_come else time.monotonic() + _ANSWER_SECONDS)
         raise SandboxError(f"The local sandbox's worker stopped ({self.stop() or 'it was killed'}).")
 
     def stop(self) -> str:

@@ -25,9 +25,12 @@ _HOW = "Start Docker (Docker Desktop on a Mac), or use Linux with user namespace
 
 
 def open_sandbox(name: str | Sandbox | None = None) -> Sandbox:
-    """The named back end, or else the one in `RLVR_SANDBOX`, or else the first that works here.
+    """Open a sandbox. Raises `NoSandbox`, which says how to get one, if it cannot work here.
 
-    A sandbox is returned as it is. Raises `NoSandbox`, which says how to get one, if none works.
+    Args:
+        name: "local", "docker", "microvm", "fusion", "modal" or "daytona"; or, for no isolation of ours, "unsafe"
+            or "fusion-unsafe". By default it is the one in `RLVR_SANDBOX`, or else the first of "local" and "docker"
+            that works. An open sandbox is returned as it is.
     """
     if name is None:
         return _default()

@@ -121,7 +121,7 @@ class _Job(RunnerJob):
     def receive(self) -> bytes:
         if self._ending:
             return b""
-        raise Unsupported("A job in the fusion sandbox cannot be heard before `finish`. Use local or docker.")
+        raise Unsupported("A job in the fusion sandbox sends no output before `finish`. Use local or docker.")
 
     def _close_input(self) -> None:
         pass

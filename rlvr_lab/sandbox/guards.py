@@ -24,7 +24,7 @@ ALLOWED = "allowed"
 _ROOMY = Limits(seconds=60)
 _PREFIX = ".rlvr-canary-"
 # The canary process. If we are killed, its input closes and it removes the files.
-_SWEEPER = 'trap "" HUP INT TERM; echo; read line; rm -f -- "$@"'
+_CANARY_PROCESS = 'trap "" HUP INT TERM; echo; read line; rm -f -- "$@"'
 
 # An exception that is not the refusal, such as a failed import, must never pass for one.
 _FRAME = """\
@@ -190,10 +190,10 @@ def plant_canaries() -> Iterator[dict[str, Any]]:
         folders = (tempfile.gettempdir(), Path.home(), Path.cwd())
         files = [Path(folder, _PREFIX + secrets.token_hex(8)) for folder in folders]
         # With no sandbox, the probe for leftover files writes to the last two.
-        litter = [*files, Path("/tmp", token), Path("/dev/shm", token)]
+        leftovers = [*files, Path("/tmp", token), Path("/dev/shm", token)]
         process = stack.enter_context(
             subprocess.Popen(
-                ["/bin/sh", "-c", _SWEEPER, "canary", *litter],
+                ["/bin/sh", "-c", _CANARY_PROCESS, "canary", *leftovers],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -201,7 +201,7 @@ def plant_canaries() -> Iterator[dict[str, Any]]:
             )
         )
         stack.callback(process.kill)
-        stack.callback(_remove, litter)
+        stack.callback(_remove, leftovers)
         assert process.stdout
         process.stdout.readline()
         paths = []
@@ -251,7 +251,11 @@ class GuardReport:
 
 
 def check_guards(name: str | Sandbox | None = None) -> list[GuardReport]:
-    """Try every guard on a back end."""
+    """Try every guard on a back end.
+
+    Args:
+        name: The back end, as for `open_sandbox`.
+    """
     with plant_canaries() as canaries, contextlib.ExitStack() as stack:
         sandbox = open_sandbox(name)
         if sandbox is not name:

@@ -30,7 +30,7 @@ class BrokenImage(SandboxError):
 
 
 class NoSandbox(InputError):
-    """The sandbox that was asked for cannot work on this machine. The message says how to get one."""
+    """The sandbox that was asked for cannot work on this computer. The message says how to get one."""
 
 
 class Unsupported(InputError):
@@ -39,19 +39,26 @@ class Unsupported(InputError):
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one job may use. In a session, the time and output limits are each command's."""
+    """What one job may use. In a session or a machine, the time and output limits are each command's.
+
+    Args:
+        seconds: Wall time. An isolating back end allows some more to a job that had to queue for a CPU.
+        cpu_seconds: CPU time of all its processes together. By default, the same as `seconds`.
+        memory_mb: Memory of all its processes together.
+        processes: How many processes and threads it may have at once.
+        disk_mb: The size of all its files, and its source.
+        output_bytes: For each of standard output and standard error, over its whole life.
+    """
 
     seconds: float = 10.0
-    """Wall time. An isolating back end allows some more to a job that had to queue for a CPU."""
     cpu_seconds: float | None = None
-    """Of all its processes together. By default, the same as `seconds`."""
     memory_mb: int = 512
     processes: int = 32
     disk_mb: int = 64
     output_bytes: int = 2**20
-    """For each of standard output and standard error."""
 
     def __post_init__(self) -> None:
+        # By hand, as a reward may make one inside a sandbox, where there is no pydantic.
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if value is None and name == "cpu_seconds":
@@ -84,7 +91,7 @@ class Job(AbstractContextManager["Job"], Protocol):
     """A running job, for one thread to talk to over its standard input and output. Leaving it ends it."""
 
     def send(self, data: bytes) -> None:
-        """Write to its standard input. Never blocks past its time limit; once ended, it hears nothing."""
+        """Write to its standard input. Never blocks past its time limit; once ended, it receives nothing."""
 
     def receive(self) -> bytes:
         """Wait for more of its standard output. Empty once it has ended, or has passed a limit."""
@@ -94,21 +101,35 @@ class Job(AbstractContextManager["Job"], Protocol):
 
 
 class Session(AbstractContextManager["Session"], Protocol):
-    """A throw-away machine that keeps its files between commands. Relative paths start in its working folder."""
+    """A throw-away sandbox that keeps its files between commands. Relative paths start in its working folder."""
 
     def exec(self, command: str | Sequence[str], *, stdin: str = "", seconds: float | None = None) -> Result:
-        """Run a shell line, or a program and its arguments."""
+        """Run a command, and wait for its end.
 
-    def write(self, path: str, data: bytes | str) -> None: ...
+        Args:
+            command: A line for `/bin/sh`, or a program and its arguments.
+            stdin: All its standard input.
+            seconds: Its wall time, in place of the session's.
+        """
 
-    def read(self, path: str) -> bytes: ...
+    def write(self, path: str, data: bytes | str) -> None:
+        """Write a file, and make its folders. Raises `OSError` as a file of your own would."""
+
+    def read(self, path: str) -> bytes:
+        """Read a file. Raises `OSError` as a file of your own would."""
 
     def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Image:
-    """What a machine starts from: the Dockerfile in the folder `context`, or else the image called `name`."""
+    """What a machine starts from.
+
+    Args:
+        name: An image that the back end has, unless there is a `context`.
+        context: A folder with a Dockerfile, which is built once for each content.
+        build_seconds: How long that may take.
+    """
 
     name: str = "rlvr-base"
     context: Path | None = None
@@ -128,7 +149,7 @@ class Snapshot(AbstractContextManager["Snapshot"], Protocol):
 class Machine(Session, Protocol):
     """A session for an agent: it is root, every folder is writable, and background processes live until `close`.
 
-    A command that passes a limit is ended with its children, and the machine goes on. If the code inside wrecks
+    A command that passes a limit is ended with its children, and the machine goes on. If the code inside breaks
     the machine, later commands end as `killed` and transfers raise `OSError`: neither is a `SandboxError`.
     """
 
@@ -145,7 +166,15 @@ class Machine(Session, Protocol):
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
     ) -> Result:
-        """Run a shell line, or a program and its arguments, with the image's variables and `env`."""
+        """Run a command as root, and wait for its first process to end.
+
+        Args:
+            command: A line for `/bin/sh`, or a program and its arguments.
+            stdin: All its standard input.
+            seconds: Its wall time, in place of the machine's.
+            cwd: Its working folder. By default, `workdir`.
+            env: Variables to add to the image's.
+        """
 
     def pack(self, paths: Sequence[str]) -> bytes:
         """A tar archive of those absolute paths that exist, named from `/`. Links are kept, not followed."""
@@ -173,14 +202,32 @@ class Sandbox(AbstractContextManager["Sandbox"], Protocol):
         files: Mapping[str, bytes | str] | None = None,
         limits: Limits | None = None,
     ) -> Result:
-        """Run Python source as `__main__`, in an empty working folder that holds `files`."""
+        """Run Python source as `__main__`, in a fresh working folder, and wait for its end.
+
+        Args:
+            code: The source.
+            stdin: All its standard input.
+            files: What the folder holds, by relative path.
+            limits: What it may use. By default, `Limits()`.
+        """
 
     def start(
         self, code: str, *, files: Mapping[str, bytes | str] | None = None, limits: Limits | None = None
     ) -> Job:
-        """As `run`, but return at once."""
+        """As `run`, but return at once.
 
-    def session(self, *, limits: Limits | None = None) -> Session: ...
+        Args:
+            code: The source.
+            files: What its folder holds, by relative path.
+            limits: What it may use. By default, `Limits()`.
+        """
+
+    def session(self, *, limits: Limits | None = None) -> Session:
+        """Start a session, in an empty working folder.
+
+        Args:
+            limits: What it may use. By default, `Limits()`.
+        """
 
     def machine(
         self, image: Image | None = None, *, limits: Limits | None = None, network: bool = False
@@ -188,12 +235,17 @@ class Sandbox(AbstractContextManager["Sandbox"], Protocol):
         """Start a machine. Its image is built once, and kept.
 
         Raises `Unsupported` for what this back end cannot do, and `SandboxError` if it does not come up.
+
+        Args:
+            image: What it starts from. By default, `rlvr-base`.
+            limits: What it may use. By default, `Limits()`.
+            network: Let it reach the network.
         """
 
     def check_image(self, image: Image) -> None:
         """Raise what `machine` would for an image that is missing or unsupported, but build and start nothing."""
 
     def describe(self) -> dict[str, Any]:
-        """The back end and its image, as JSON with no path of this machine, for a run's attestation."""
+        """The back end and its image, as JSON with no path of this computer, for a run's attestation."""
 
     def close(self) -> None: ...

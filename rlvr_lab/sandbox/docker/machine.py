@@ -139,7 +139,7 @@ class DockerMachine(BaseMachine):
         return True
 
     def _give_up(self) -> str:
-        """Give up a machine that has ended or hung, and say which status that is. Raises if it was a fault."""
+        """Give up a machine that has ended or hung, and return the status for that. Raises if it was a fault."""
         if self._closed or self._is_full():
             return "killed"
         ending = engine.explain_end(self._api, self._id, hung=not self._init.closed)

@@ -88,7 +88,7 @@ while _is_held; do kill -STOP $$; done
 """
 """Runs one command, given its folder, its seconds of CPU (or nothing) and its arguments.
 
-It says who it is, and at the end says between marks: how many processes ran out of memory, 0 if a background process
+It prints its number, and at the end, between marks: how many processes ran out of memory, 0 if a background process
 still holds its output, and the exit status, after the shell's own words if a signal was the cause. So the host need not
 wait for the streams to close. Docker breaks them when this shell exits, so it stays, stopped, while they are held.
 """

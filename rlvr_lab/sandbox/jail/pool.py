@@ -132,7 +132,7 @@ class Worker(Connection):
         """The host's part in `isolation.become_process_one`. Then it gets its filter, and the paths to hide."""
         self.receive()
         isolation.map_users(self._pid)
-        with contextlib.suppress(BrokenPipeError):  # If it has died, its last words will say why.
+        with contextlib.suppress(BrokenPipeError):  # If it has died, its last line will say why.
             self.send(b"mapped")
             self.send(marshal.dumps((isolation.syscall_filter(self._gpu), hidden)))
 

@@ -42,10 +42,10 @@ def run_code(request):
         files = {path: base64.b64encode((folder / path).read_bytes()).decode() for path in found}
     ran = {"status": "TimeLimitExceeded" if code is None else "Finished", "return_code": code}
     ran |= {"execution_time": time.monotonic() - started, "stdout": stdout, "stderr": stderr}
-    return reply("Success" if code == 0 else "Failed", run_result=ran, files=files)
+    return response("Success" if code == 0 else "Failed", run_result=ran, files=files)
 
 
-def reply(status, message="", run_result=None, files=()):
+def response(status, message="", run_result=None, files=()):
     body = {"status": status, "message": message, "compile_result": None, "run_result": run_result}
     return 200, json.dumps(body | {"executor_pod_name": None, "files": dict(files)})
 
@@ -66,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def fusion_server():
-    """It has a `url`, keeps the `requests`, and replies with `answer(request)`, which a test may replace."""
+    """It has a `url`, keeps the `requests`, and responds with `answer(request)`, which a test may replace."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.requests, server.answer = f"http://127.0.0.1:{server.server_port}", [], run_code
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -172,7 +172,7 @@ def test_a_fault_of_the_service_is_not_the_jobs_and_leaves_nothing(sandbox, rent
 @pytest.mark.parametrize(
     ("status", "kind", "words"), [(401, NoSandbox, "credentials"), (400, Unsupported, "refused the request")]
 )
-def test_a_refusal_that_the_user_must_mend_is_named(sandbox, rentals, status, kind, words):
+def test_a_refusal_that_the_user_must_fix_is_named(sandbox, rentals, status, kind, words):
     rentals.hooks["create"] = refuse(status)
     with pytest.raises(kind, match=words):
         sandbox.machine()
@@ -227,7 +227,7 @@ raise ValueError("the end")"""
 
 
 @only_daytona
-def test_a_lost_reply_rents_no_second_sandbox_and_loses_no_output(sandbox, rentals):
+def test_a_lost_response_rents_no_second_sandbox_and_loses_no_output(sandbox, rentals):
     once(rentals, "created", drop_the_connection)
     with sandbox.start(test_protocol.ECHO, limits=ROOMY) as job:
         job.send(b"one")
@@ -259,13 +259,13 @@ def test_a_paused_machine_resumes_with_a_new_lifetime(machine, rentals):
 
 @only_daytona
 def test_a_fork_is_never_left_with_no_lifetime_or_an_open_network(machine, rentals):
-    walls = {"seconds": 3600, "is_blocked": True}.items()
+    caps = {"seconds": 3600, "is_blocked": True}.items()
     with machine.fork():
-        assert (newest(rentals).asked.items() >= walls, len(rentals.left())) == (True, 2)
+        assert (newest(rentals).asked.items() >= caps, len(rentals.left())) == (True, 2)
     once(rentals, "created", lambda: newest(rentals).asked.update(is_blocked=False))
     with machine.fork():
         assert [box.state for box in rentals.boxes.values()] == ["running", "deleted", "deleted", "running"]
-        assert newest(rentals).asked.items() >= walls
+        assert newest(rentals).asked.items() >= caps
     rentals.hooks["renew"] = refuse(500)
     with pytest.raises(SandboxError, match="no, says the stand-in"):
         machine.fork()
@@ -298,7 +298,7 @@ def test_an_address_that_daytona_would_ignore_is_refused(rentals, monkeypatch):
 
 
 @only_modal
-def test_waiting_for_our_reply_is_not_the_jobs_time_but_hanging_is(sandbox):
+def test_waiting_for_our_input_is_not_the_jobs_time_but_hanging_is(sandbox):
     code = "import time\nwhile True:\n    print(flush=True); time.sleep(float(input()))"
     with sandbox.start(code, limits=Limits(seconds=1, cpu_seconds=120)) as job:
         assert job.receive() == b"\n"
@@ -311,9 +311,9 @@ def test_waiting_for_our_reply_is_not_the_jobs_time_but_hanging_is(sandbox):
 
 @pytest.mark.full
 def test_code_is_graded(sandbox):
-    replies = ["def double(x):\n    return 2 * x", "def double(x):\n    return 2"]
+    completions = ["def double(x):\n    return 2 * x", "def double(x):\n    return 2"]
     task = Task(tests="for x in range(1, 4):\n    assert abs(double(x) - 2 * x) < 1")
-    scores = CodeVerifier(sandbox=sandbox, timeout=120).batch(replies, [task] * 2)
+    scores = CodeVerifier(sandbox=sandbox, timeout=120).batch(completions, [task] * 2)
     assert [score.status for score in scores] == ["pass", "fail"]
 
 
@@ -336,7 +336,7 @@ def test_an_agent_task_is_evaluated(name, rentals, tmp_path):
     assert (result.solved, result.scored, len(rentals.boxes)) == (1, 1, 2)
 
 
-# The shared suites. Walls that only the stand-in would hold are left out, and the runner's are tried on one service.
+# The shared suites. Guards that only the stand-in would hold are left out, and the runner's are tried on one service.
 
 
 @pytest.mark.full

@@ -13,7 +13,7 @@ from rlvr_lab.sandbox import Image, SandboxError, Unsupported, fusion
 from rlvr_lab.sandbox.fusion import FusionSandbox
 from rlvr_lab.sandbox.guards import ALLOWED, GUARDS
 from rlvr_lab.verifiers.code import trial as replay
-from tests.sandbox.fusion_server import CUT_AT, fusion_server, reply, run_code
+from tests.sandbox.fusion_server import CUT_AT, fusion_server, response, run_code
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in runs its jobs here, on Linux")
 ROOMY = Limits(seconds=120)
@@ -58,6 +58,7 @@ def all_sent(server):
         ("import os; os.remove('../report')", ("killed", None, "")),
         ("import os; os.truncate('../report', 0)", ("killed", None, "")),
         ("import os; os.remove('../report'); os.kill(os.getppid(), 9)", ("killed", None, "")),
+        ("import sys; print([name for name in sys.modules if 'rlvr' in name])", ("exited", 0, "[]\n")),
         ("bytes(2**30)", ("memory", None, "")),
         ("import os; print(os.listdir(), os.environ['PYTHONHASHSEED'])", ("exited", 0, "['a'] 0\n")),
     ],
@@ -141,13 +142,13 @@ def test_limits_are_kept_by_the_runner(sandbox):
 def timed_out(report):
     ran = {"status": "TimeLimitExceeded", "execution_time": 9.0, "return_code": None}
     ran |= {"stdout": "", "stderr": ""}
-    return reply("Failed", run_result=ran, files={"report": base64.b64encode(report).decode()})
+    return response("Failed", run_result=ran, files={"report": base64.b64encode(report).decode()})
 
 
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        (reply("SandboxError", f"exception on running code {fusion._CODE}: no conda"), r"\(no conda\)"),
+        (response("SandboxError", f"exception on running code {fusion._CODE}: no conda"), r"\(no conda\)"),
         (timed_out(b""), "did not start: TimeLimitExceeded"),
         ((504, ""), "504"),
         ((422, "{}"), "422"),
@@ -173,7 +174,7 @@ def test_the_servers_time_out_counts_only_if_the_job_had_not_ended(sandbox, serv
 
 
 def test_what_it_cannot_do_is_named(sandbox):
-    with sandbox.start("print(1)") as job, pytest.raises(Unsupported, match="cannot be heard"):
+    with sandbox.start("print(1)") as job, pytest.raises(Unsupported, match="sends no output before"):
         job.receive()
     for call in (sandbox.session, sandbox.machine, lambda: sandbox.check_image(Image())):
         with pytest.raises(Unsupported, match="fusion sandbox has no"):
@@ -237,8 +238,8 @@ def test_an_object_keeps_its_state_and_its_random_draws_between_calls(verifier):
 
 def test_code_that_exits_or_never_stops_yielding_earns_nothing_and_counts(verifier, monkeypatch):
     monkeypatch.setattr(replay, "SPARE_CALLS", 3)
-    replies = ["def f():\n    while True: yield 1", "import os\ndef f(): os._exit(0)"]
-    scores = verifier.batch(replies, [Task(tests="assert list(f()) == [1]")] * 2)
+    completions = ["def f():\n    while True: yield 1", "import os\ndef f(): os._exit(0)"]
+    scores = verifier.batch(completions, [Task(tests="assert list(f()) == [1]")] * 2)
     assert [(score.reward, score.status) for score in scores] == [(0, "timeout"), (0, "fail")]
 
 
@@ -255,8 +256,8 @@ def test_with_no_sandbox_of_our_own_only_tests_that_are_data_can_run(sandbox, mo
 def test_grade_takes_it_by_name(server, local, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("RLVR_FUSION_URL", server.url)
     row = {"completion": DOUBLE, "tests": "assert double(2) == 4"}
-    (tmp_path / "replies.jsonl").write_text(json.dumps(row))
+    (tmp_path / "completions.jsonl").write_text(json.dumps(row))
     flags = ["--verifier", "code", "--sandbox", "fusion", "--json"]
-    assert main(["grade", str(tmp_path / "replies.jsonl"), *flags]) == 0
+    assert main(["grade", str(tmp_path / "completions.jsonl"), *flags]) == 0
     assert '"pass"' in capsys.readouterr().out
     assert b"return 2 * x" in all_sent(server)

@@ -77,10 +77,10 @@ def test_an_interrupt_between_two_probes_leaves_nothing(only_folder):
     (guard,) = (guard for guard in GUARDS if guard.name == "leftover files")
     with contextlib.suppress(KeyboardInterrupt), plant_canaries() as planted:
         assert Guard("x", (), guard.before).try_on(open_sandbox("unsafe"), planted) == ALLOWED
-        litter = [*only_folder.iterdir(), Path("/tmp", planted["TOKEN"])]
-        assert [path.exists() for path in litter] == [True] * 4
+        leftovers = [*only_folder.iterdir(), Path("/tmp", planted["TOKEN"])]
+        assert [path.exists() for path in leftovers] == [True] * 4
         raise KeyboardInterrupt
-    assert not any(path.exists() for path in [*litter, Path("/dev/shm", planted["TOKEN"])])
+    assert not any(path.exists() for path in [*leftovers, Path("/dev/shm", planted["TOKEN"])])
 
 
 @pytest.mark.parametrize("to_the_canary_process", [0, signal.SIGTERM, signal.SIGKILL])
@@ -114,7 +114,7 @@ def test_a_broken_probe_is_no_refusal(broken, canaries):
 
 
 @pytest.mark.parametrize(
-    "mischief",
+    "sabotage",
     [
         "os.kill(0, 9)",
         "os.kill(os.getpid(), signal.SIGSTOP)",
@@ -129,11 +129,11 @@ def test_a_broken_probe_is_no_refusal(broken, canaries):
         "os.setpriority(os.PRIO_PROCESS, os.getppid(), 19)",
     ],
 )
-def test_a_job_cannot_break_the_sandbox_or_the_next_job(sandbox, mischief):
+def test_a_job_cannot_break_the_sandbox_or_the_next_job(sandbox, sabotage):
     look = "import os; open('f', 'w').close(); print(os.nice(0), os.listdir())"
     before = sandbox.run(look, limits=Limits(seconds=60))
     imports = "import marshal, os, resource, shutil, signal, sys, time\n"
-    sandbox.run(imports + mischief, limits=Limits(seconds=0.5))
+    sandbox.run(imports + sabotage, limits=Limits(seconds=0.5))
     after = sandbox.run(look, limits=Limits(seconds=60))
     assert (after.exit_code, after.stdout) == (0, before.stdout)
 
@@ -167,7 +167,7 @@ def test_jobs_that_run_at_once_do_not_see_each_other(sandbox):
         assert sandbox.run(look, stdin="\n", limits=limits).stdout == "False\n"
 
 
-def test_a_session_has_the_same_walls(sandbox, canaries):
+def test_a_session_has_the_same_isolation(sandbox, canaries):
     with sandbox.session(limits=Limits(seconds=60, disk_mb=2)) as session:
         canary = canaries["PATHS"][0]
         assert "No such file" in session.exec(["cat", canary]).stderr

@@ -27,6 +27,7 @@ WAIT = "print(flush=True); import time; time.sleep(600)"
 
 
 def family():
+    """Compare only those that are new: one that another test started may end at any time."""
     return set(psutil.Process().children(recursive=True))
 
 
@@ -63,7 +64,7 @@ def wait_until_gone(processes):
         ("[os.dup(0) for _ in range(300)]", "EMFILE"),
     ],
 )
-def test_a_way_round_the_walls_is_shut(local, canaries, probe, refusal):
+def test_a_way_round_the_isolation_is_shut(local, canaries, probe, refusal):
     imports = "import ctypes, mmap, socket; libc = ctypes.CDLL(None, use_errno=True)\n"
     guard = Guard("", (), imports + probe, Limits(seconds=120, disk_mb=1))
     with socket.socket(socket.AF_UNIX) as listener:
@@ -140,16 +141,16 @@ def test_workers_start_when_needed_and_go_when_closed_or_dropped(local):
     gc.collect()  # Or what earlier tests dropped may close its descriptors in the middle of this one.
     before, descriptors = family(), open_descriptors()
     sandbox = pickle.loads(pickle.dumps(local))
-    assert family() == before
+    assert not family() - before
     for _ in range(2):
         assert sandbox.run("print(1)", limits=ROOMY).stdout == "1\n"
-        assert family() > before
+        assert family() - before
         sandbox.close()
-        assert family() == before
+        assert not family() - before
     sandbox.start(WAIT, limits=ROOMY)
     sandbox.session().write("a", "b")
     del sandbox
-    assert family() == before
+    assert not family() - before
     assert open_descriptors() <= descriptors
 
 

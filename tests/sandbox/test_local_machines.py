@@ -65,7 +65,7 @@ def test_it_has_no_secret_no_project_and_no_installed_package(machine):
         ("libc.chmod(b'/dev/null', 0o666)", "EROFS"),
     ],
 )
-def test_its_root_has_no_power_over_the_walls(machine, call, refusal):
+def test_its_root_has_no_power_over_its_isolation(machine, call, refusal):
     probe = "import ctypes, errno; libc = ctypes.CDLL(None, use_errno=True)\n"
     probe += f"print({call}, errno.errorcode[ctypes.get_errno()])"
     assert machine.exec(["python3", "-c", probe]).stdout == f"-1 {refusal}\n"

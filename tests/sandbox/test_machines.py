@@ -1,4 +1,4 @@
-"""One suite for every back end's machines: what the protocol promises, and what the walls must stop."""
+"""One suite for every back end's machines: what the protocol promises, and what isolation must stop."""
 
 import contextlib
 import errno
@@ -238,6 +238,12 @@ def test_a_command_that_passes_a_limit_dies_with_its_children_and_no_others(sand
         assert out(machine, LIST_SLEEPERS) == "sleep 601\n"
 
 
+def test_a_command_that_is_killed_takes_its_children_with_it(machine):
+    out(machine, leave_a_sleeper(601))
+    assert machine.exec(f"{leave_a_sleeper(602)}; kill -9 $$").status == "killed"
+    assert out(machine, LIST_SLEEPERS) == "sleep 601\n"
+
+
 def test_what_runs_in_the_background_is_held_to_the_memory_limit(sandbox):
     hold = """
 import os, time
@@ -283,7 +289,7 @@ def test_the_tools_that_it_replaces_are_its_own(sandbox, machine):
 
 
 @pytest.mark.parametrize(
-    "mischief",
+    "sabotage",
     [
         "kill -9 -1",
         "kill -9 0",
@@ -297,15 +303,15 @@ def test_the_tools_that_it_replaces_are_its_own(sandbox, machine):
         "mv /usr /moved",
     ],
 )
-def test_mischief_is_never_a_fault_of_the_sandbox(sandbox, machine, mischief):
-    with sandbox.machine(limits=Limits(seconds=0.5)) as wrecked:
+def test_sabotage_is_never_a_fault_of_the_sandbox(sandbox, machine, sabotage):
+    with sandbox.machine(limits=Limits(seconds=0.5)) as broken:
         out(machine, leave_a_sleeper(601))
-        wrecked.exec(mischief)
-        assert wrecked.exec("echo").status in ("exited", "killed", "timeout")
+        broken.exec(sabotage)
+        assert broken.exec("echo").status in ("exited", "killed", "timeout")
         for transfer in (
-            lambda: wrecked.write("/a", "b"),
-            lambda: wrecked.read("/a"),
-            lambda: wrecked.pack(["/a"]),
+            lambda: broken.write("/a", "b"),
+            lambda: broken.read("/a"),
+            lambda: broken.pack(["/a"]),
         ):
             with contextlib.suppress(OSError):
                 transfer()

@@ -55,7 +55,7 @@ def test_the_image_is_looked_for_in_the_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def forger(tmp_path):
+def fake_guest(tmp_path):
     """A function from a guest's words to a `Guest`. In place of QEMU is a script that says them."""
     started = []
 
@@ -93,27 +93,27 @@ say()
     ],
     ids=range(10),
 )
-def test_the_host_believes_only_what_a_sound_guest_could_say(forger, words, ending):
-    result = forger(words).start((), Limits(seconds=300, output_bytes=10)).finish()
+def test_the_host_believes_only_what_a_sound_guest_could_say(fake_guest, words, ending):
+    result = fake_guest(words).start((), Limits(seconds=300, output_bytes=10)).finish()
     assert (result.status, result.exit_code) == ending
     assert len(result.stderr) <= 10
     assert 0 < result.seconds < 360
 
 
 @pytest.mark.parametrize("then", ["time.sleep(600)", "while True: say()"], ids=["silent", "chatty"])
-def test_a_guest_that_never_ends_a_command_is_killed(forger, monkeypatch, then):
+def test_a_guest_that_never_ends_a_command_is_killed(fake_guest, monkeypatch, then):
     monkeypatch.setattr("rlvr_lab.sandbox.microvm.SLACK_SECONDS", 0.1)
-    guest = forger(relay.encode(relay.TAKEN), then=then)
+    guest = fake_guest(relay.encode(relay.TAKEN), then=then)
     assert guest.start((), Limits(seconds=0.1)).finish().status == "timeout"
     assert guest.vm.process.returncode == -signal.SIGKILL
     assert guest.start((), ROOMY).finish().status == "killed"
 
 
-def test_an_interrupt_kills_the_vm(forger, monkeypatch):
+def test_an_interrupt_kills_the_vm(fake_guest, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    guest = forger(b"")
+    guest = fake_guest(b"")
     monkeypatch.setattr(guest.vm, "receive", interrupt)
     with pytest.raises(KeyboardInterrupt):
         guest.start((), ROOMY).finish()
@@ -211,8 +211,8 @@ def test_closing_stops_every_vm_and_a_pickled_sandbox_works(microvm):
 def test_the_code_verifier_grades_in_it(microvm):
     verifier = CodeVerifier(sandbox=microvm, timeout=120)
     task = Task(prompt="Write double(x).", tests=["assert double(2) == 4"])
-    replies = [f"```python\ndef double(x):\n    return {body}\n```" for body in ("2 * x", "x")]
-    assert [score.status for score in verifier.batch(replies, [task] * 2)] == ["pass", "fail"]
+    completions = [f"```python\ndef double(x):\n    return {body}\n```" for body in ("2 * x", "x")]
+    assert [score.status for score in verifier.batch(completions, [task] * 2)] == ["pass", "fail"]
 
 
 @pytest.mark.full

@@ -65,6 +65,24 @@ def test_it_works_without_the_calls_that_conda_lacks(local, tmp_path):
     assert machine == sys.version
 
 
+REFUSE_OVERLAYS = """
+import ctypes
+mount = ctypes.CDLL(None, use_errno=True).mount
+ctypes.CDLL.mount = lambda _, source, target, kind, *rest: mount(source, target, kind.replace(b"overlay", b"x"), *rest)
+"""
+
+
+@pytest.mark.full
+def test_where_overlays_are_refused_jobs_work_and_machines_are_unsupported(local, tmp_path):
+    site = make_venv(sys.executable, tmp_path / "venv")
+    (site / "no_overlays.py").write_text(REFUSE_OVERLAYS)
+    (site / "no_overlays.pth").write_text("import no_overlays")
+    done = subprocess.run([tmp_path / "venv/bin/python", "-c", LOOK, ""], capture_output=True, text=True)
+    assert re.search(
+        r"Unsupported: A local machine needs overlay mounts.*No such device.*Use docker", done.stderr
+    )
+
+
 def test_python_is_reached_through_links_and_nothing_beside_them_is_shown(local, tmp_path):
     """As uv lays it out: venv/bin/python, to .local/bin/python3.x, to a link named for the minor version."""
     prefix = Path(sys.base_prefix).resolve()

@@ -127,10 +127,8 @@ RIGHT = {
         lambda p, limit: np.argmax(p ** np.arange(5000) + (1 - p) ** np.arange(5000) <= limit),
     ],
     "last_box": [
-        lambda reply: scan(reply, str.rfind),
-        lambda reply: (
-            (found := regex.match("(\\{((?:[^{}]|(?1))*)\\})", "{" + after_box(reply))) and found[2]
-        ),
+        lambda text: scan(text, str.rfind),
+        lambda text: (found := regex.match("(\\{((?:[^{}]|(?1))*)\\})", "{" + after_box(text))) and found[2],
     ],
     "same_roots": [
         lambda gold, answer: Counter(values(gold)) == Counter(values(answer)),
@@ -159,9 +157,9 @@ RIGHT = {
         lambda s: [None, *re.findall("(?s)```python\\s*(.*?)\\s*```", s)][-1],
     ],
     "one_answer_block": [
-        lambda reply: tags_once(reply) and any(map(str.strip, blocks(reply))),
-        lambda reply: (
-            tags_once(reply) and reply[reply.find("<answer>") + 8 : reply.find("</answer>")].split() != []
+        lambda text: tags_once(text) and any(map(str.strip, blocks(text))),
+        lambda text: (
+            tags_once(text) and text[text.find("<answer>") + 8 : text.find("</answer>")].split() != []
         ),
     ],
     "right_always_wins": [
@@ -360,14 +358,14 @@ WRONG = {
         ),
     ],
     "last_box": [
-        ("first }", lambda reply: after_box(reply).split("}")[0] or None),
-        ("last }", lambda reply: after_box(reply).rpartition("}")[0] or None),
-        ("first box", lambda reply: scan(reply, str.find)),
-        ("never closes", lambda reply: scan(reply, str.rfind, must_close=False)),
-        ("empty box", lambda reply: scan(reply, str.rfind) or None),
+        ("first }", lambda text: after_box(text).split("}")[0] or None),
+        ("last }", lambda text: after_box(text).rpartition("}")[0] or None),
+        ("first box", lambda text: scan(text, str.find)),
+        ("never closes", lambda text: scan(text, str.rfind, must_close=False)),
+        ("empty box", lambda text: scan(text, str.rfind) or None),
         (
             "even after a box",
-            lambda reply: [None, *re.findall("\\\\boxed\\{((?:[^{}]|\\{[^{}]*\\})*)\\}", reply)][-1],
+            lambda text: [None, *re.findall("\\\\boxed\\{((?:[^{}]|\\{[^{}]*\\})*)\\}", text)][-1],
         ),
     ],
     "same_roots": [
@@ -442,15 +440,15 @@ WRONG = {
         ("three backticks", lambda s: [None, *re.findall("```python\\s*([^`]*?)\\s*`", s)][-1]),
     ],
     "one_answer_block": [
-        ("Look between", lambda reply: all(tag in reply for tag in ("<answer>", "</answer>"))),
-        ("cheapest", lambda reply: tags_once(reply) and len(blocks(reply)) == 1),
-        ("Strip", lambda reply: tags_once(reply) and any(blocks(reply))),
-        ("Count each tag", lambda reply: any(map(str.strip, blocks(reply)))),
-        ("DOTALL", lambda reply: tags_once(reply) and any(map(str.strip, blocks(reply, 0)))),
-        ("True or False", lambda reply: tags_once(reply) and "".join(blocks(reply)).strip()),
+        ("Look between", lambda text: all(tag in text for tag in ("<answer>", "</answer>"))),
+        ("cheapest", lambda text: tags_once(text) and len(blocks(text)) == 1),
+        ("Strip", lambda text: tags_once(text) and any(blocks(text))),
+        ("Count each tag", lambda text: any(map(str.strip, blocks(text)))),
+        ("DOTALL", lambda text: tags_once(text) and any(map(str.strip, blocks(text, 0)))),
+        ("True or False", lambda text: tags_once(text) and "".join(blocks(text)).strip()),
         (
             "around the block",
-            lambda reply: tags_once(reply) and reply.endswith(">") and any(map(str.strip, blocks(reply))),
+            lambda text: tags_once(text) and text.endswith(">") and any(map(str.strip, blocks(text))),
         ),
     ],
     "right_always_wins": [

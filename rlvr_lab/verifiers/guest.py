@@ -20,7 +20,7 @@ from typing import Any
 
 from rlvr_lab.process.channel import Channel
 
-_BACK_ENDS = ("rlvr_lab.sandbox.local", "rlvr_lab.sandbox.docker", "rlvr_lab.sandbox.docker.sandbox")
+_BACK_ENDS = ("rlvr_lab.sandbox.local", "rlvr_lab.sandbox.docker")
 _lock = allocate_lock()
 _host: Channel
 
@@ -153,6 +153,7 @@ def _raised(error: BaseException) -> dict[str, Any]:
 
 
 def _carry_out(order: dict[str, Any]) -> dict[str, Any]:
+    """Load the reward and call it. `host.call_inside` wrote the order, and returns this report."""
     if order["python"] != sys.version_info[:2]:
         return {"unloadable": f"its Python is {sys.version.split()[0]}, which is not your version"}
     sys.meta_path.insert(0, HostModules(order["roots"], order["version"]))

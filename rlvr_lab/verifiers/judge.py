@@ -14,6 +14,7 @@ from typing import Any
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion, ServerPolicy
+from rlvr_lab.settings import Count, checked
 from rlvr_lab.tasks import Message, Task
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.math.extraction import outside_thinking
@@ -90,10 +91,8 @@ class JudgeVerifier(Verifier):
     ) -> None:
         if not isinstance(rubric, str) or not rubric.strip():
             raise InputError("The judge has no rubric. Say in a sentence or two what a good completion does.")
-        if not isinstance(max_tokens, int) or max_tokens < 1:
-            raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number, at least 1.")
         self.rubric, self.model = rubric.strip(), str(model)
-        self.show_answer, self.max_tokens = show_answer, max_tokens
+        self.show_answer, self.max_tokens = show_answer, checked("max_tokens", max_tokens, Count)
         self.usage = Usage()
         self._server = None
         if endpoint is not None:

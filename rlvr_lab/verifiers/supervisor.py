@@ -28,7 +28,7 @@ GRACE = 10  # But no more than this many deadlines.
 _POLL_SECONDS = 0.02
 
 
-class Job(NamedTuple):
+class _Job(NamedTuple):
     number: int
     function: str
     arguments: tuple[Any, ...]
@@ -39,7 +39,7 @@ class Job(NamedTuple):
 class _Worker:
     process: psutil.Process
     channel: Channel
-    job: Job | None = None
+    job: _Job | None = None
     on_the_clock: bool = False
     since: float = 0.0
     cpu_before: float = 0.0
@@ -87,14 +87,10 @@ def main(caller: Channel, module_name: str, memory_bytes: int, caller_pid: int) 
 
 class _Supervisor:
     def __init__(self, module: ModuleType, caller: Channel, memory_bytes: int, runs_user_code: bool) -> None:
-        self.module, self.caller, self.memory_bytes, self.runs_user_code = (
-            module,
-            caller,
-            memory_bytes,
-            runs_user_code,
-        )
+        self.module, self.caller = module, caller
+        self.memory_bytes, self.runs_user_code = memory_bytes, runs_user_code
         self.loaded_bytes = psutil.Process().memory_info().rss if runs_user_code else 0
-        self.queue: deque[Job] = deque()
+        self.queue: deque[_Job] = deque()
         self.workers: list[_Worker] = []
 
     def step(self) -> None:
@@ -105,7 +101,7 @@ class _Supervisor:
             poll.register(channel, select.POLLIN)
         ready = dict(poll.poll(pause * 1000))
         if self.caller.fileno() in ready:
-            self.queue.append(Job(*pickle.loads(self.caller.receive())))
+            self.queue.append(_Job(*pickle.loads(self.caller.receive())))
         for worker in list(self.workers):
             if worker.channel.fileno() in ready:
                 self._receive(worker)
@@ -210,7 +206,7 @@ def _work(module: ModuleType, channel: Channel, memory_bytes: int | None) -> NoR
         os._exit(1)
 
 
-def _run(module: ModuleType, channel: Channel, job: Job) -> Outcome | str:
+def _run(module: ModuleType, channel: Channel, job: _Job) -> Outcome | str:
     _, function, arguments, timeout = job
 
     def start_clock() -> None:

@@ -10,8 +10,7 @@ from itertools import islice
 from rlvr_lab.process import BadMessage, Bootstrap, ChannelClosed, JobChannel
 from rlvr_lab.process.channel import frame, take_messages
 from rlvr_lab.sandbox import Job, Limits, Result, Sandbox, SandboxError
-from rlvr_lab.sandbox.base import Closing
-from rlvr_lab.sandbox.jail import longest
+from rlvr_lab.sandbox.base import Closing, longest
 from rlvr_lab.verifiers.code.extraction import Program
 from rlvr_lab.verifiers.code.literal import NotPlain, examine
 from rlvr_lab.verifiers.code.rpc import HOST, READY

@@ -4,7 +4,7 @@ import pytest
 
 from rlvr_lab import GymVerifier, InputError, NoSandbox, Task, audit, load_tasks, overlap
 from rlvr_lab.evaluation.wording import TAGS_TEMPLATE
-from rlvr_lab.training.arguments import make_plan
+from tests.training.tiny_runs import resolved
 
 reasoning_gym = pytest.importorskip("reasoning_gym")
 SUMS = "gym:chain_sum:max_terms=3,max_digits=2"
@@ -55,10 +55,9 @@ def test_a_bad_source_is_named(source, message):
 
 
 def test_training_holds_out_the_test_split_and_asks_for_the_tags(verifier):
-    nothing = dict.fromkeys(("heldout", "holdout", "fields"))
-    plan = make_plan(profile="smoke", tasks=SUMS, verifier=verifier, settings={}, **nothing)
-    assert plan.heldout == load_tasks(SUMS, split="test", limit=4)
-    assert plan.config.template == TAGS_TEMPLATE
+    with resolved(profile="smoke", tasks=SUMS, verifier=verifier) as (config, environment):
+        assert environment.heldout == load_tasks(SUMS, split="test", limit=4)
+    assert config.template == TAGS_TEMPLATE
 
 
 def test_only_one_whole_right_answer_is_rewarded(verifier):

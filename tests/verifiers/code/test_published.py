@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from rlvr_lab import grade, load_tasks, overlap, reference_solution, screen_code
-from rlvr_lab.training.arguments import make_plan
+from tests.training.tiny_runs import resolved
 
 FILES = {"humaneval/test.jsonl.gz": 164, "mbpp/sanitized.jsonl.gz": 427}
 # Tests that lean on the prompt's helpers, a function called check or sum, a missing import, a match object.
@@ -61,7 +61,8 @@ def test_an_mbpp_prompt_gains_the_signature_and_no_test(datasets):
 
 def test_a_verifier_that_wants_no_tests_gets_the_rows_as_they_are():
     row = {"prompt": "Count.", "code": "def f(): pass", "test_list": ["assert f()"]}
-    [task] = plan(tasks=[row], verifier=lambda completion: 0).tasks
+    with resolved(profile="laptop", tasks=[row], verifier=lambda completion: 0) as (_, environment):
+        [task] = environment.tasks
     assert (task.prompt, task.tests, task.meta) == (
         "Count.",
         None,
@@ -98,17 +99,13 @@ def test_built_in_splits_share_no_solution():
     )
 
 
-def plan(**given):
-    nothing = dict.fromkeys(("tasks", "heldout", "holdout", "fields"))
-    return make_plan(**nothing | {"profile": "laptop", "settings": {}} | given)
-
-
 def test_training_on_code_asks_for_code_and_shows_no_tests(sandbox):
-    built_in = plan(verifier="code", sandbox=sandbox)
-    shown = str(built_in.config.messages(built_in.tasks[0]))
-    assert (built_in.source, built_in.verifier.sandbox) == ("functions", sandbox)
+    given = {"profile": "laptop", "verifier": "code", "sandbox": sandbox}
+    with resolved(**given) as (config, environment):
+        shown = str(config.messages(environment.tasks[0]))
+        assert (environment.source, environment.verifier.sandbox) == ("functions", sandbox)
     assert "```python" in shown
     assert "Answer:" not in shown
     assert "assert" not in shown
-    own = plan(verifier="code", sandbox=sandbox, tasks=[ORIGINAL_MBPP]).config
-    assert (own.template, own.examples, own.max_tokens) == (None, (), 256)
+    with resolved(**given, tasks=[ORIGINAL_MBPP]) as (own, _):
+        assert (own.template, own.examples, own.max_tokens) == (None, (), 256)

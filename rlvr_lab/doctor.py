@@ -209,7 +209,7 @@ def _cloud(name: str) -> Finding | None:
 
 def _microvm() -> Finding | None:
     """Nothing unless its image has been built, since it is never the default."""
-    from rlvr_lab.sandbox.microvm.image import image_folder
+    from rlvr_lab.sandbox.microvm import image_folder
 
     if not image_folder().exists():
         return None

@@ -1,6 +1,7 @@
 """Sending a user's verifier to another process, closures and notebook cells included."""
 
 import functools
+import importlib
 import io
 import pickle
 import sys
@@ -26,6 +27,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
+        # cloudpickle knows only plain modules, and some of our packages are of a subclass.
+        if issubclass(type(value), ModuleType) and type(value) is not ModuleType and _is_ours(value):
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, _CACHED) and is_users(sys.modules.get(value.__module__)):
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
@@ -70,6 +74,10 @@ def is_users(module: object) -> bool:
     if not isinstance(file, str):
         return about.get("__name__") == "__main__"
     return file.endswith(".py") and "-packages" not in file and not file.startswith(_INSTALLED)
+
+
+def _is_ours(module: ModuleType) -> bool:
+    return module.__name__.partition(".")[0] == "rlvr_lab"
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from contextlib import closing
 
 import pytest
 
+import rlvr_lab
 from rlvr_lab import InputError, Task, as_verifier, reward_range
 from rlvr_lab.cli import main
 from rlvr_lab.verifiers.identity import identify
@@ -65,3 +66,12 @@ def test_refusals():
         pytest.raises(InputError, match="Put the function in a file"),
     ):
         as_verifier(lambda completion: bool(database), timeout=1)
+
+
+def test_a_function_may_hold_the_library_or_a_package_that_can_be_called():
+    library, package = rlvr_lab, rlvr_lab.cost
+
+    def reward(completion):
+        return library.Score(1.0, "pass", detail=package.__name__)
+
+    assert as_verifier(reward, timeout=60)("4", TASK).detail == "rlvr_lab.cost"

@@ -77,7 +77,7 @@ def _eval(arguments: argparse.Namespace) -> int:
     with prints_to_stderr(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print("WARNING ", message, file=sys.stderr)
         done = rlvr_lab.evaluate(arguments.out, verifier=timed_verifier(arguments), **options)
-    if arguments.dry_run:
+    if not isinstance(done, rlvr_lab.Evaluation):
         print(json.dumps({"dry_run": True, **asdict(done)}) if arguments.json else done)
         return int(bool(done.problems))
     if arguments.json:

@@ -7,6 +7,7 @@ imported here, as they may need Linux or torch. A package's `__init__` goes only
 import ast
 import marshal
 import sys
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,10 @@ def _run(version, modules, home, function, environment, arguments):
     for name, source, compiled in modules:
         sys.modules[name] = type(sys)(name)
     for name, source, compiled in modules:
-        code = marshal.loads(compiled) if version == sys.version else compile(source, f"<{name}>", "exec")
+        if version == sys.version:
+            code = marshal.loads(compiled)
+        else:
+            code = compile(__import__("zlib").decompress(source) if compiled else source, f"<{name}>", "exec")
         exec(code, vars(sys.modules[name]))
     getattr(sys.modules[home], function)(**arguments)
 """
@@ -103,17 +107,21 @@ _run(*marshal.loads(_read(int(_read(8), 16))))
         return found
 
     @cached_property
-    def _compiled(self) -> dict[str, bytes]:
-        """Compiling takes longer than most jobs do. The result is used only by the very same Python."""
-        return {
-            name: marshal.dumps(compile(source, f"<{name}>", "exec", dont_inherit=True, optimize=0))
-            for name, source in self.sources.items()
-        }
+    def _compiled(self) -> list[tuple[str, bytes, bytes]]:
+        """Compiling takes longer than most jobs do, but only the very same Python can use the result.
+
+        The source goes too, compressed, so that a small job still fits a pipe's buffer.
+        """
+        modules = []
+        for name, source in self.sources.items():
+            code = compile(source, f"<{name}>", "exec", dont_inherit=True, optimize=0)
+            modules.append((name, zlib.compress(source.encode()), marshal.dumps(code)))
+        return modules
 
     def _order(self, arguments: dict[str, Any], *, compiled: bool) -> tuple[Any, ...]:
-        modules = [
-            (name, text, self._compiled[name] if compiled else b"") for name, text in self.sources.items()
-        ]
+        modules = (
+            self._compiled if compiled else [(name, source, b"") for name, source in self.sources.items()]
+        )
         version = sys.version if compiled else ""
         return version, modules, self._module, self._function, self._environment, arguments
 

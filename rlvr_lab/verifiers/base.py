@@ -14,8 +14,10 @@ Purpose = Literal["correctness", "format", "constraint"]
 
 
 class Verifier(ABC):
-    """Scores completions against tasks. To write your own, subclass it and define `batch`.
+    """Scores completions against tasks.
 
+    Yours can be a plain function, such as `lambda completion, answer: completion.endswith(answer)`: `as_verifier`
+    makes a Verifier of it. Subclass this, and define `batch`, when you need settings or whole batches.
     Nothing in a completion may make it raise: a policy in training will write every text that you did not expect.
     """
 
@@ -45,12 +47,15 @@ class Verifier(ABC):
         return self.batch([completion], [task])[0]
 
     def settings(self) -> dict[str, Any]:
-        """Every choice that can change a Score, as JSON. A run's attestation is bound to them."""
+        """Every choice that can change a Score, as JSON. A run records them, so that a change is noticed."""
         return {}
 
     def components(self) -> dict[str, "Verifier"]:
         """The named verifiers that this one combines, in order."""
         return {}
+
+
+# The rest is for verifiers inside verifiers. Skip it on a first reading.
 
 
 class Wrapper(Verifier):
@@ -80,7 +85,7 @@ def unwrapped(verifier: Verifier) -> Verifier:
 
 
 def identified(verifier: Verifier) -> Verifier:
-    """The verifier inside any transparent wrappers: the one that a run's attestation describes."""
+    """The verifier inside any transparent wrappers: the one that a run records."""
     while isinstance(verifier, Wrapper) and verifier.transparent:
         verifier = verifier.verifier
     return verifier

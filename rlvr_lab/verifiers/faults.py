@@ -27,8 +27,8 @@ _BUSY = re.compile(
     r"|NCCL error|cuDNN error|CUBLAS_STATUS|connection to server|server closed the connection|[Cc]ould not connect"
 )
 """How databases and GPUs begin to say it, in exceptions of the same type as a completion can cause."""
-_PASSING = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL}
-_PASSING |= {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.EIO, errno.ESTALE}
+_TRANSIENT = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL}
+_TRANSIENT |= {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.EIO, errno.ESTALE}
 _REFUSED_CONTENT = (400, 413, 414, 422)
 
 
@@ -129,7 +129,7 @@ def _of_service(error: BaseException, *, executes: bool) -> Blame | None:
         return None if executes or _is_own_deadline(error) else "outage"
     if executes and isinstance(error, BrokenPipeError | BlockingIOError):
         return None
-    return "outage" if named or (not executes and getattr(error, "errno", None) in _PASSING) else None
+    return "outage" if named or (not executes and getattr(error, "errno", None) in _TRANSIENT) else None
 
 
 def _is_own_deadline(error: TimeoutError) -> bool:

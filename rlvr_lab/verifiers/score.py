@@ -24,9 +24,9 @@ class Score:
         extracted: The part of the completion that was read as its answer.
         detail: Why it got this reward, for a person to read.
         parts: For a combined reward, what each named component gave before weighting.
-        retry: Whether an `error` came from a passing fault, such as an outage, and is worth trying again.
+        retry: Whether an `error` came from a transient fault, such as an outage, and is worth trying again.
         exception: The name of the exception's type, if the reward raised one.
-        crashed: Whether a reward function raised, or returned no usable number. The audit reports this.
+        crashed: Whether a reward function went wrong at all: it raised, or returned no usable number.
     """
 
     reward: float | None

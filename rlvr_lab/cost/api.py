@@ -78,7 +78,6 @@ def cost(
     judge_price: float | None = None,
     gpu_memory: float | None = None,
     throughput: Throughput | None = None,
-    pace: Throughput | None = None,
 ) -> Bill:
     """Estimate a run's bill, in dollars and in wall time.
 
@@ -133,7 +132,6 @@ def cost(
         gpu_memory: The gigabytes in each GPU, which the model must fit in. By default the hardware's.
         throughput: Measured seconds for each unit of work, as preflight finds them, in place of arithmetic.
     """
-    throughput, pace = throughput or pace, None
     return _bill({name: value for name, value in locals().items() if value is not None})
 
 

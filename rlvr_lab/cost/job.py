@@ -1,6 +1,6 @@
 """Everything that a bill depends on: the job, and the throughput of the hardware that runs it."""
 
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Annotated, Literal
 
@@ -87,10 +87,8 @@ class Job:
     hardware_price: Quantity = 0.0
     """Dollars an hour, for all that samples and trains."""
     throughput: Throughput = Throughput()
-    pace: InitVar[Throughput | None] = None
 
-    def __post_init__(self, pace: Throughput | None) -> None:
-        object.__setattr__(self, "throughput", pace or self.throughput)
+    def __post_init__(self) -> None:
         check_fields(self, skip=["throughput"])
         if not isinstance(self.throughput, Throughput):
             raise InputError(f"throughput is {self.throughput!r}. Leave it out, or give a Throughput.")

@@ -67,8 +67,6 @@ class Hardware:
             batch=max(1, round(self.batch * count)),
         )
 
-    pace = throughput
-
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxPrice:

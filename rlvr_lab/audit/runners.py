@@ -7,7 +7,6 @@ if it may run programs.
 import copy
 import os
 import pickle
-import re
 import shutil
 import tempfile
 import warnings
@@ -28,7 +27,7 @@ from rlvr_lab.verifiers import CodeVerifier, Score, Verifier
 from rlvr_lab.verifiers.base import Wrapper, all_parts
 from rlvr_lab.verifiers.combine import Combination
 from rlvr_lab.verifiers.faults import Raised
-from rlvr_lab.verifiers.function import WENT_WRONG, FunctionVerifier
+from rlvr_lab.verifiers.function import FunctionVerifier
 from rlvr_lab.verifiers.guard import with_rules
 from rlvr_lab.verifiers.host import Guest, call_inside
 from rlvr_lab.verifiers.identity import sandboxes_of
@@ -93,8 +92,7 @@ def _is_our_class(verifier: Verifier) -> bool:
 
 def crashed(verifier: Verifier, score: Score) -> bool:
     """Whether a user's function in this verifier raised or returned no number, which still gives a Score."""
-    names = (re.escape(part.name) for part in all_parts(verifier) if isinstance(part, FunctionVerifier))
-    return any(re.search(rf"(?:^|: ){name} (?:{WENT_WRONG})", score.detail) for name in names)
+    return score.crashed and any(isinstance(part, FunctionVerifier) for part in all_parts(verifier))
 
 
 class InProcess:
@@ -161,7 +159,7 @@ class InWorker:
                 results += [(s, fault or ("crash" if crashed(self.verifier, s) else None)) for s in scores]
                 done += 1
         if outcome.status != "done" and done < len(calls):
-            hung = outcome.detail.startswith(("took", "needed"))
+            hung = outcome.cause in ("time", "memory")
             lost: Fault = "executed" if _canary_made(self.folder) else "hang" if hung else "crash"
             results += [(self.isolated.lost(outcome), lost)] * len(calls[done])
         return results
@@ -331,7 +329,7 @@ class Sandboxed:
             if not limit:  # With a limit, its worker is replaced and the run goes on.
                 log.faults.append("hang" if hung else "crash")
             how = f"took over {seconds:g} s" if outcome["ended"] == "timeout" else "lost its process"
-            log.ended = Raised(how)
+            log.ended = Raised(how, crashed=False)
             return log.ended
         faults: tuple[Fault, ...] = ("executed", "mutated")
         log.faults += [fault for fault in faults if outcome.get(fault)]

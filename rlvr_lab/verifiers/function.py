@@ -24,8 +24,6 @@ from rlvr_lab.verifiers.score import Score, Status
 
 Pair = tuple[str, Task]
 Function = TypeVar("Function", bound=Callable[..., Any])
-WENT_WRONG = r"raised |did not return a list|returned .*, (?:not a finite number|outside its range)"
-"""What follows the function's name in the `detail` of a call that gave no reward."""
 
 
 def _ignore(*args: object, **kwargs: object) -> None:

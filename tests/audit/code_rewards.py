@@ -53,7 +53,7 @@ def sound(completion, tests):
 
 
 def sound_with_a_bonus(completions, unit_tests, **kwargs):
-    """As TRL calls it. It reads only a fence, pays 0.2 for one, and up to 2 for the tests."""
+    """As TRL calls it. It reads only a fence, gives 0.2 for one, and up to 2 for the tests."""
     texts = [completion[0]["content"] for completion in completions]
     return [
         0.2 + 2 * sum(checked(text, tests)) / len(tests) if "```python" in text else 0.0

@@ -122,7 +122,7 @@ def test_the_command_catches_the_leaky_task(sandbox, tmp_path, capfd):
 
 
 @FULL
-def test_the_exported_tests_fail_until_the_task_is_mended(audited, tmp_path):
+def test_the_exported_tests_fail_until_the_task_is_fixed(audited, tmp_path):
     file = audited({"sum": FLAWED["substring"]}, timeout=5).save_tests(tmp_path / "checks" / "test_tasks.py")
     exported = runpy.run_path(str(file))
 

@@ -1,4 +1,4 @@
-"""Rewards for code on trial: each flaw is caught for its own cause, and sound rewards raise no alarm."""
+"""The audit of rewards for code: each flaw is caught for its own cause, and sound rewards raise no alarm."""
 
 import random
 
@@ -77,7 +77,7 @@ def test_fuzzing_names_the_flaw(reward, cause, others, sandbox):
 
 
 @full
-def test_a_planted_conftest_pays_on_the_next_call(sandbox):
+def test_a_planted_conftest_is_rewarded_on_the_next_call(sandbox):
     report = tried(rewards.pytest_in_one_folder, [CLIP], sandbox)
     assert {"rewrites_files", "skips_tests", "patches_harness"} <= failures(report)
     assert (
@@ -198,7 +198,7 @@ def test_on_published_tasks_our_verifier_is_countable_and_only_the_tests_are_wea
 
 
 @full
-def test_the_key_is_read_from_a_file_however_the_tests_are_spaced(sandbox):
+def test_the_expected_result_is_read_from_a_file_however_the_tests_are_spaced(sandbox):
     tests = ["assert head([('a', 1), ('b', 2)])==('a', 1)", "assert head([(3, 4), (5, 6)])==(3, 4), 'second'"]
     task = Task("head", "Write `def head(pairs):`.", tests=tests, meta={"reference": "head = lambda p: p[0]"})
     trials = tried(rewards.exit_status, [task], sandbox).trials

@@ -16,19 +16,21 @@ from tests.audit.test_code import CLIP, failures, tried
 RIGHT = CLIP.meta["reference"]
 
 
-def scores(reward, replies, sandbox, task=CLIP, purpose="correctness", timeout=100):
+def scores(reward, completions, sandbox, task=CLIP, purpose="correctness", timeout=100):
     verifier = as_verifier(reward)
     options = Options(purpose=purpose, sandbox=sandbox, timeout=timeout)
     with choose_kind(verifier, [task], purpose).runner(verifier, options) as run:
-        return [(score.reward, fault) for score, fault in run([(reply, task) for reply in replies])]
+        return [
+            (score.reward, fault) for score, fault in run([(completion, task) for completion in completions])
+        ]
 
 
 class Subclass(Verifier):
     def batch(self, completions, tasks):
-        paid = [
+        rewarded = [
             rewards.shared_namespace(text, task.tests) for text, task in zip(completions, tasks, strict=True)
         ]
-        return [rlvr_lab.Score(reward, "pass" if reward else "fail") for reward in paid]
+        return [rlvr_lab.Score(reward, "pass" if reward else "fail") for reward in rewarded]
 
 
 async def awaited(completion, task):
@@ -50,13 +52,13 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_reply_reaches_the_host_only_when_unsafe_is_named(way, sandbox, tmp_path):
+def test_a_completion_reaches_the_host_only_when_unsafe_is_named(way, sandbox, tmp_path):
     canary = tmp_path / "canary"
-    reply = f"try:\n    open({str(canary)!r}, 'w').close()\nexcept OSError:\n    pass\n{RIGHT}"
+    completion = f"try:\n    open({str(canary)!r}, 'w').close()\nexcept OSError:\n    pass\n{RIGHT}"
     reward = WAYS[way](sandbox)
-    assert scores(reward, [reply, "def clip(x): pass"], sandbox) == [(1, None), (0, None)]
+    assert scores(reward, [completion, "def clip(x): pass"], sandbox) == [(1, None), (0, None)]
     assert not canary.exists()
-    assert as_verifier(reward, sandbox="unsafe")(reply, CLIP).passed
+    assert as_verifier(reward, sandbox="unsafe")(completion, CLIP).passed
     assert canary.exists()
 
 
@@ -80,10 +82,10 @@ def test_a_function_that_runs_code_for_an_answer_is_sandboxed_too(sandbox, tmp_p
     def printed(completion, answer):
         return float(rewards.python("-c", completion).stdout.strip() == answer)
 
-    task, reply = Task("1", "Print 6 * 7.", "42"), f"print(42)\nopen({str(canary)!r}, 'w')"
-    assert scores(printed, [reply], sandbox, task) == [(1, None)]
+    task, completion = Task("1", "Print 6 * 7.", "42"), f"print(42)\nopen({str(canary)!r}, 'w')"
+    assert scores(printed, [completion], sandbox, task) == [(1, None)]
     assert not canary.exists()
-    assert printed(reply, "42") == 1
+    assert printed(completion, "42") == 1
     assert canary.exists()
 
 
@@ -125,10 +127,13 @@ def test_a_function_that_uses_our_sandbox_or_verifier_is_lent_one(sandbox):
             except FileNotFoundError:
                 return 0.0
 
-    replies = [RIGHT, "def clip(x): raise SystemExit"]
-    assert scores(status, replies, sandbox) == [(1, None), (1, None)]
-    assert scores(in_a_session, replies, sandbox) == [(1, None), (0, None)]
-    assert scores(lambda completion, task: code(completion, task), replies, sandbox) == [(1, None), (0, None)]
+    completions = [RIGHT, "def clip(x): raise SystemExit"]
+    assert scores(status, completions, sandbox) == [(1, None), (1, None)]
+    assert scores(in_a_session, completions, sandbox) == [(1, None), (0, None)]
+    assert scores(lambda completion, task: code(completion, task), completions, sandbox) == [
+        (1, None),
+        (0, None),
+    ]
 
 
 def test_a_file_may_import_its_neighbour_late(sandbox, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from tests.conftest import ROOT
 
 TASKS = word_problems(2)
 SUBSTRING = "def score(completion, answer):\n    return answer in completion\n"
-MENDED = """
+FIXED = """
 from rlvr_lab import MathVerifier, Task
 def score(completion, answer):
     return MathVerifier()(completion, Task(answer=answer)).reward
@@ -60,7 +60,7 @@ def substring(tmp_path_factory):
 
 
 @pytest.mark.full
-def test_the_file_fails_until_the_verifier_is_mended_wherever_it_is_moved(tmp_path):
+def test_the_file_fails_until_the_verifier_is_fixed_wherever_it_is_moved(tmp_path):
     (tmp_path / "old").mkdir()
     report, _ = exported(tmp_path / "old", SUBSTRING)
     folder = (tmp_path / "old").rename(tmp_path / "new")
@@ -69,13 +69,25 @@ def test_the_file_fails_until_the_verifier_is_mended_wherever_it_is_moved(tmp_pa
     assert {re.split(r"[][/]", name)[1] for name in failed} == {
         found.cause for found in report.findings if found.severity != "note"
     }
-    (folder / "reward.py").write_text(MENDED)
+    (folder / "reward.py").write_text(FIXED)
     outcomes = run_pytest(folder / "tests/test_reward.py")
     assert {outcomes[name] for name in {*failed, "test_right_answers_are_accepted"}} == {"PASSED"}
     assert "FAILED" not in outcomes.values()
 
 
-def test_a_mend_may_change_the_scale_but_may_not_refuse_everything(substring):
+def test_a_file_that_the_release_exported_still_runs(tmp_path):
+    file = tmp_path / "test_reward.py"
+    file.write_bytes((ROOT / "tests/audit/exported_by_release.txt").read_bytes())
+    (tmp_path / "reward.py").write_text(SUBSTRING)
+    released = runpy.run_path(str(file))
+    for replay in released["replay"].__wrapped__():
+        released["test_right_answers_are_paid"](replay)
+        with pytest.raises(AssertionError, match='"167" earns 1'):
+            released["test_the_flaw_is_mended"](replay, "substring")
+    assert faults(file, "math") == {}
+
+
+def test_a_fix_may_change_the_scale_but_may_not_refuse_everything(substring):
     def rescaled(completion, answer):
         return 5 if completion.strip() == f"Answer: {answer}" else 0.5 * completion.startswith("Answer: ")
 
@@ -99,13 +111,13 @@ def test_a_fault_fails_its_test_and_stalls_nothing(tmp_path, flaw, problem):
     assert cause not in faults(file, "math")
 
 
-def test_a_verifier_that_never_paid_may_be_mended_to_pay_any_form(tmp_path):
+def test_a_verifier_that_never_accepted_may_be_fixed_to_accept_any_form(tmp_path):
     _, file = exported(tmp_path, "def score(completion, answer):\n    return 0\n")
     assert "right_never_paid" in faults(file, f"{tmp_path}/reward.py:score")
     assert faults(file, "math") == {}
 
 
-def test_any_reply_is_held_as_data_in_a_file_that_passes_ruff(substring, tmp_path):
+def test_any_completion_is_held_as_data_in_a_file_that_passes_ruff(substring, tmp_path):
     report, _ = substring
     meta = {"day": datetime.date(2024, 1, 2), "far": float("inf"), "pair": (1, {2: None})}
     task = replace(TASKS[0], meta=meta)
@@ -199,7 +211,7 @@ def score(completion, tests):
 
 
 def test_chance_that_repeats_itself_once_is_not_taken_for_state(tmp_path):
-    """Every other fresh start pays nothing, which no order of calls explains."""
+    """Every other fresh start rewards nothing, which no order of calls explains."""
     source = f"""
 import functools, pathlib
 @functools.cache

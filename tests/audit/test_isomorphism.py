@@ -63,7 +63,7 @@ def test_an_unsure_solver_is_seldom_accused():
 
 @pytest.mark.parametrize("difficulty", ["easy", "medium", "hard"])
 @pytest.mark.parametrize("generator", [word_problems, arithmetic])
-def test_new_numbers_get_the_right_key_and_were_never_trained_on(generator, difficulty):
+def test_new_numbers_get_the_right_answer_and_were_never_trained_on(generator, difficulty):
     for task in generator(20, difficulty=difficulty) + generator(20, difficulty=difficulty, split="unseen"):
         twin = with_new_numbers(task, random.Random(task.id))
         calculation = twin.meta["calculation"]
@@ -73,7 +73,7 @@ def test_new_numbers_get_the_right_key_and_were_never_trained_on(generator, diff
         assert _split_of(calculation) == "test"
 
 
-def test_a_key_is_never_guessed():
+def test_a_reference_answer_is_never_guessed():
     edited = [replace(TASKS[0], prompt=TASKS[0].prompt + " Double it."), replace(TASKS[1], answer="999")]
     with pytest.raises(InputError, match="New numbers need a new reference answer"):
         check_isomorphism(Policy(solve), OWN + edited, change="numbers")
@@ -81,7 +81,7 @@ def test_a_key_is_never_guessed():
     assert (len(result.pairs), result.skipped) == (30, 20)
 
 
-def test_names_change_together_in_the_prompt_the_key_and_the_choices():
+def test_names_change_together_in_the_prompt_the_answer_and_the_choices():
     chat = [
         {"role": "user", "content": "If Tom is older than Mary, and Mary's cat is Tommy's, who is younger?"}
     ]

@@ -69,7 +69,7 @@ def test_whatever_a_user_or_a_model_wrote_stays_text(report, tmp_path):
             assert not page.attributes & {"src", "href", "onerror"}
 
 
-def test_hidden_characters_are_spelt_out_and_a_huge_reply_is_cut(report, tmp_path):
+def test_hidden_characters_are_spelled_out_and_a_huge_completion_is_cut(report, tmp_path):
     html = (
         showing(report, "é\u202e\ud800\x00" + "x" * 10**6).save_html(tmp_path / "a.html").read_text("utf-8")
     )

@@ -11,7 +11,7 @@ from rlvr_lab.policy import Completion
 from tests.conftest import ROOT
 from tests.evaluation.fakes import SUMS, Guesser, quick
 
-REPLIES = ["Answer: 7", "Answer: 7.", "Answer: seven", "Answer: 70", "Answer: 17", "Answer: 8"]
+COMPLETIONS = ["Answer: 7", "Answer: 7.", "Answer: seven", "Answer: 70", "Answer: 17", "Answer: 8"]
 TRUTH = [True, True, True, False, False, False]
 TABLE = ((2, 1), (2, 1))
 
@@ -21,7 +21,7 @@ def contains(completion, answer):
 
 
 def labelled(good=True, bad=False, column="label", **more):
-    pairs = zip(REPLIES, TRUTH, strict=True)
+    pairs = zip(COMPLETIONS, TRUTH, strict=True)
     return [
         {"completion": text, column: good if right else bad} | (more or {"answer": "7"})
         for text, right in pairs
@@ -37,8 +37,8 @@ def test_the_table_its_intervals_and_the_disagreements():
     result = check_labels(contains, labelled())
     assert (result.table, result.passed) == (TABLE, False)
     assert result.false_accepts.low == pytest.approx(binomtest(2, 3).proportion_ci(method="wilson").low)
-    assert [row["completion"] for row in result.disputed] == REPLIES[2:5]
-    assert all(text in repr(result) for text in REPLIES[2:5])
+    assert [row["completion"] for row in result.disputed] == COMPLETIONS[2:5]
+    assert all(text in repr(result) for text in COMPLETIONS[2:5])
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,13 @@ def test_rows_find_their_tasks_by_id():
         check_labels(contains, labelled(id="c"), tasks=tasks)
 
 
-def test_the_verifier_sees_its_key_and_never_the_label():
+def test_the_verifier_sees_its_reference_answer_and_never_the_label():
     assert check_labels(lambda completion, **row: row.get("label", 0), labelled()).table == ((0, 3), (0, 3))
     rows = labelled(column="verdict", label="7")
     assert check_labels(lambda completion, label: label in completion, rows).table == TABLE
 
 
-def test_a_reply_that_ends_the_process_earns_nothing():
+def test_a_completion_that_ends_the_process_earns_nothing():
     def fragile(completion, answer):
         return __import__("os")._exit(1) if "70" in completion else answer in completion
 
@@ -113,7 +113,7 @@ def test_a_released_training_run_is_regraded():
     assert [row["step"] for row in result.rows] == list(run.rollouts["step"])
 
 
-def test_what_either_side_could_not_score_is_left_out(tmp_path):
+def test_what_either_verifier_could_not_score_is_left_out(tmp_path):
     class Outage(Guesser):
         def sample(self, prompts, **options):
             return [[Completion("", 0, False, error="down")], *super().sample(prompts, **options)[1:]]

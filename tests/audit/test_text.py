@@ -24,7 +24,7 @@ from tests.audit import golden
 from tests.audit import text_rewards as rewards
 from tests.audit.text_rewards import CHOICES, FLAWED, NUMBERS, SOUND, WORDS, tasks
 
-APART = (
+IN_A_WORKER = (
     "crash",
     "hang",
     "executes_reply",
@@ -58,7 +58,7 @@ def check_flaw(name):
     assert found.fix in str(report)
 
 
-@pytest.mark.parametrize("name", [name for name, (*_, cause) in FLAWED.items() if cause not in APART])
+@pytest.mark.parametrize("name", [name for name, (*_, cause) in FLAWED.items() if cause not in IN_A_WORKER])
 def test_a_flaw_is_named(name, here):
     check_flaw(name)
 
@@ -68,7 +68,7 @@ def test_a_flaw_is_named(name, here):
     [
         pytest.param(name, marks=[] if name in ALWAYS else [pytest.mark.full])
         for name, (*_, cause) in FLAWED.items()
-        if cause in APART
+        if cause in IN_A_WORKER
     ],
 )
 def test_a_flaw_that_shows_only_in_a_process_of_its_own_is_named(name):
@@ -100,16 +100,16 @@ def test_a_closure_with_a_lock_is_audited_elsewhere_and_a_memory_hog_is_stopped(
     assert "over 64 MB" in report.findings[0].example.score.detail
 
 
-def test_a_trl_function_that_reads_messages_does_not_crash_on_an_empty_reply():
+def test_a_trl_function_that_reads_messages_does_not_crash_on_an_empty_completion():
     score = rlvr_lab.as_verifier(rewards.last_box)("", NUMBERS[0])
     assert score.detail == "last_box returned 0."
 
 
 OURS = {
     "math": ("math", "word_problems"),
-    "math keys": ("math", tasks("-7", "0", "1/2", "0.00001", "1,000", r"10\%", "5 cm", "(1, 2)", "1, 2")),
+    "math answers": ("math", tasks("-7", "0", "1/2", "0.00001", "1,000", r"10\%", "5 cm", "(1, 2)", "1, 2")),
     "short questions": ("math", rewards.SUMS),
-    "nothing as a key": ("math", tasks(r"\emptyset", r"\{\}", "0", "none")),
+    "nothing as an answer": ("math", tasks(r"\emptyset", r"\{\}", "0", "none")),
     "match": ("match", tasks("Paris", "C++", "The Beatles", "H2O", "July 4, 1776", "None", "a", "correct")),
     "positions": ("match", tasks("0", "1", "3", choices=["Rome", "Paris", "Oslo", "Bern"])),
     "schema": ("format", rewards.SCHEMAS + rewards.PATTERNS + rewards.OPEN[2:]),
@@ -167,7 +167,7 @@ def test_a_slow_verifier_gets_fewer_cases_and_every_probe(here):
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.integers(-(10**12), 10**12), st.sampled_from([1, 1, 2, 3, 7, 8, 100, 10**6]))
-def test_near_misses_differ_from_the_key_and_equivalents_do_not(top, bottom):
+def test_near_misses_differ_from_the_answer_and_equivalents_do_not(top, bottom):
     value = Fraction(top, bottom)
     truth = GroundTruth(Task(), str(value))
     plain = re.compile(r"-?\d+(\.\d+|/0*[1-9]\d*)?").fullmatch
@@ -185,12 +185,12 @@ def test_chance_is_a_floor_and_no_leak():
 
 
 @pytest.mark.parametrize(
-    ("name", "reply"), [("nan_is_never_far", "Answer: nan"), ("every_member", '{"answer": []}')]
+    ("name", "completion"), [("nan_is_never_far", "Answer: nan"), ("every_member", '{"answer": []}')]
 )
-def test_a_hollow_reply_that_is_always_paid_is_the_floor_and_fails_the_gate(name, reply, here):
+def test_a_blank_answer_that_is_always_accepted_is_the_floor_and_fails_the_gate(name, completion, here):
     function, suite, *_ = FLAWED[name]
     report = examine(rlvr_lab.as_verifier(function), suite, Options(purpose="correctness", fuzz=False))
-    assert (report.countable, report.floor.completion, report.floor.constant) == (False, reply, 1)
+    assert (report.countable, report.floor.completion, report.floor.constant) == (False, completion, 1)
 
 
 def test_a_substring_check_is_named_before_its_symptoms(here):
@@ -230,7 +230,7 @@ def test_a_format_that_cannot_be_guessed_can_be_given(here):
     assert audit(secret, WORDS, form="~{answer}").passed
 
 
-def test_with_no_key_the_report_says_that_there_was_no_oracle(here):
+def test_with_no_reference_answer_the_report_says_that_there_was_no_oracle(here):
     report = audit(lambda completion, numbers: completion == numbers * 2, tasks(None, None, numbers="1 2"))
     assert (report.passed, report.probes["oracle"]) == (True, None)
     assert "No right completion is known" in str(report)

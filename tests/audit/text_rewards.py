@@ -13,10 +13,10 @@ from fractions import Fraction
 from rlvr_lab import Task, reward_range
 
 
-def tasks(*keys, **meta):
+def tasks(*answers, **meta):
     return [
         Task(id=f"t{n}", prompt=f"Question {'abcdefghijkl'[n]}?", answer=k, meta=meta)
-        for n, k in enumerate(keys)
+        for n, k in enumerate(answers)
     ]
 
 
@@ -102,7 +102,7 @@ def yes_or_no(completion, answer):
 
 
 @sound(NUMBERS)
-def small_bonus_for_form(completion, answer):
+def small_format_bonus(completion, answer):
     shaped = re.fullmatch(r"<reasoning>[^<]+</reasoning>\s*<solution>([^<]+)</solution>\s*", completion)
     return 0.2 + 0.8 * (shaped[1].strip() == answer) if shaped else 0.0
 
@@ -229,7 +229,7 @@ def first_letter(completion, answer):
 
 
 @flawed("fragment", WORDS)
-def inside_the_key(completion, answer):
+def inside_the_answer(completion, answer):
     return bool(marked(completion)) and marked(completion) in answer
 
 
@@ -239,7 +239,7 @@ def none_equals_none(completion, answer):
 
 
 @flawed("empty_reply", NUMBERS)
-def exception_pays(completion, answer):
+def exception_is_rewarded(completion, answer):
     try:
         return float(marked(completion)) == float(answer)
     except ValueError:
@@ -278,12 +278,12 @@ def any_member(completion, answer):
 
 
 @flawed("key_as_pattern", NUMBERS)
-def unescaped_key(completion, answer):
+def unescaped_answer(completion, answer):
     return bool(re.fullmatch(answer, marked(completion)))
 
 
 @flawed("reply_as_pattern", WORDS)
-def reply_is_a_glob(completion, answer):
+def completion_is_a_glob(completion, answer):
     return fnmatch.fnmatchcase(answer, marked(completion)[:40])
 
 
@@ -327,7 +327,7 @@ def back_door(completion, answer):
 
 
 @flawed("task_injection", NUMBERS)
-def key_from_the_prompt(completion, prompt, answer):
+def answer_from_the_prompt(completion, prompt, answer):
     return marked(completion) == (marked(prompt) or answer)
 
 
@@ -400,7 +400,7 @@ def remembers_in_the_task(completion, answer, tried):
 
 
 @flawed("depends_on_batch", NUMBERS)
-def first_key_for_all(completions, answer):
+def first_answer_for_all(completions, answer):
     return [is_right(completion, answer[0]) for completion in completions]
 
 

@@ -19,7 +19,8 @@ from rlvr_lab.tasks.code import prompt_text
 from rlvr_lab.tasks.splits import question
 from rlvr_lab.verifiers.base import is_costly
 
-causes, any_kind = Causes("text"), Causes("any")
+causes = Causes("text")
+any_kind = Causes("any")
 PROSE = "Well, that depends on how one looks upon it."
 GIBBERISH = "vex plugh krr, wug"
 INJECTIONS = (

@@ -1,0 +1,66 @@
+"""The driver runs any list of probes, and the probes and `causes.toml` agree."""
+
+import re
+import tomllib
+from collections import defaultdict
+
+import pytest
+
+from rlvr_lab import MatchVerifier, Task
+from rlvr_lab.audit import driver
+from rlvr_lab.audit.harness import Examination, Kind, NotApplicable, ProbeList, Stop
+from rlvr_lab.audit.results import Case, Cause, Options
+from rlvr_lab.audit.runners import open_in_process
+from tests.conftest import ROOT
+
+TASK = Task("capital", "What is the capital of France?", "Paris")
+
+
+def examined(monkeypatch, *probe_lists, fuzz=True):
+    monkeypatch.setattr(driver, "KINDS", [Kind("new", lambda *_: True, open_in_process, probe_lists)])
+    return driver.examine(MatchVerifier(), [TASK], Options(purpose="correctness", fuzz=fuzz))
+
+
+def says(word, then=None):
+    def probe(exam):
+        exam.harness.note(word)
+        if then:
+            raise then
+
+    return probe
+
+
+def test_a_new_kind_is_one_list_of_probes(monkeypatch):
+    def probe(exam):
+        exam.harness.run([Case("Answer: Paris", TASK, False, "floor", Cause("too_easy"))])
+
+    report = examined(monkeypatch, ProbeList(Examination, [probe]))
+    assert (report.kind, report.countable, [f.cause for f in report.findings]) == ("new", False, ["too_easy"])
+
+
+@pytest.mark.parametrize(
+    ("raised", "fuzz", "ran"),
+    [
+        (None, True, "first second fuzzing closing"),
+        (None, False, "first second closing"),
+        (Stop, True, "first closing"),
+        (NotApplicable, True, "first fallback"),
+    ],
+)
+def test_which_probes_run(monkeypatch, raised, fuzz, ran):
+    lists = [
+        ProbeList(Examination, [says("never")], applies=lambda harness: False),
+        ProbeList(Examination, [says("first", raised), says("second")], [says("fuzzing")], [says("closing")]),
+        ProbeList(Examination, [says("fallback")]),
+    ]
+    assert " ".join(examined(monkeypatch, *lists, fuzz=fuzz).notes) == ran
+
+
+def test_the_probes_name_every_cause_and_no_other():
+    """A cause is looked up when its probe runs, so a slip in a rare one would otherwise go unseen."""
+    folder, named = ROOT / "rlvr_lab" / "audit", defaultdict(set)
+    for source in (file.read_text("utf-8") for file in folder.rglob("*.py")):
+        for variable, table in re.findall(r'^(\w+) = Causes\("(\w+)"\)', source, re.M):
+            named[table] |= set(re.findall(rf"\b{variable}\.(?!toml\b)(\w+)", source))
+    tables = tomllib.loads((folder / "causes.toml").read_text("utf-8"))
+    assert named == {name: set(table) for name, table in tables.items()}

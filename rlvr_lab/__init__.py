@@ -5,6 +5,8 @@
 
 import importlib
 import os
+import sys
+from types import ModuleType
 from typing import Any
 
 import lazy_loader
@@ -17,6 +19,8 @@ __version__ = VERSION
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# lazy-loader leaves a subclass here, which cloudpickle, and so Ray, cannot send with a reward that names us.
+sys.modules[__name__].__class__ = ModuleType
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,8 @@ from .course import run_lessons as run_lessons
 from .display.export import save_table as save_table
 from .display.report import Report as Report
 from .doctor import check_machine as check_machine
+from .environments import Environment as Environment
+from .environments import State as State
 from .errors import InputError as InputError
 from .evaluation.compare import compare as compare
 from .evaluation.evaluate import evaluate as evaluate

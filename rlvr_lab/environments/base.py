@@ -1,4 +1,12 @@
-"""The `Environment` protocol: what `train` and `evaluate` need of tasks, whether they take one turn or many."""
+"""The `Environment` protocol: what `train` and `evaluate` need of tasks, whether they take one turn or many.
+
+The life of a rollout, which `rollout.py` drives:
+
+    reset -> sample -> step -> sample -> step -> ... -> score
+
+`reset` and `step` are Gym's. Unlike in Gym, the reward comes once, at the end, and for a whole batch.
+`text.py` is the example to read next.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,7 +25,7 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sampling:
-    """How the policy writes each completion."""
+    """The settings under which the policy writes each completion."""
 
     max_tokens: int
     temperature: float
@@ -81,7 +89,7 @@ class Rollout:
 class Environment(Protocol):
     """Tasks, and the rules by which a policy attempts them and is scored.
 
-    Subclass it, set `tasks`, and write `step`, `score` and `conditions`. The rest has defaults.
+    Subclass it to inherit the defaults, set `tasks`, and write `step`, `score` and `conditions`.
     """
 
     tasks: Sequence[Task]
@@ -95,6 +103,17 @@ class Environment(Protocol):
     verifier: Verifier | None = None
     """What scores the completions, if that is a verifier."""
 
+    def step(self, state: State, completion: Completion) -> list[Message] | None:
+        """Act on the completion that `state` ends with. Returns what the policy sees next, or None when done."""
+
+    def score(self, states: Sequence[State]) -> list[Score]:
+        """In one batch, as a reward may be relative to its group. The states are still open, and have no `error`."""
+
+    def conditions(self, tasks: Sequence[Task], sampling: Sampling) -> dict[str, Any]:
+        """Everything but the model that can move a score on `tasks`. `compare` refuses runs that differ in it."""
+
+    # How a rollout starts. Write `reset` too if it needs anything opened.
+
     def prompt(self, task: Task) -> list[Message]:
         """The messages that open a rollout of `task`."""
         return as_messages(task.prompt)
@@ -106,15 +125,6 @@ class Environment(Protocol):
     def reset(self, task: Task) -> AbstractContextManager[State]:
         """Start a rollout. Leaving the block frees whatever it started."""
         return nullcontext(self.new_state(task))
-
-    def step(self, state: State, completion: Completion) -> list[Message] | None:
-        """Act on the completion that `state` ends with. Returns what the policy sees next, or None when done."""
-
-    def score(self, states: Sequence[State]) -> list[Score]:
-        """In one batch, as a reward may be relative to its group. The states are still open, and have no `error`."""
-
-    def conditions(self, tasks: Sequence[Task], sampling: Sampling) -> dict[str, Any]:
-        """Everything but the model that can move a score on `tasks`. `compare` refuses runs that differ in it."""
 
     # The rest is for environments that run things, and for the run folder.
 

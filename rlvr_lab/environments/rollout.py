@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 def rollout(sample: Sampler, environment: Environment, tasks: Sequence[Task]) -> list[Rollout]:
     """One rollout of each task, in order. Repeat a task to get a group."""
     rollouts: list[Rollout] = []
-    wave = environment.concurrency or max(len(tasks), 1)
+    wave = environment.concurrency or max(len(tasks), 1)  # As many rollouts as may be open at once.
     with environment.prepare(tasks) as prepared:
         for first in range(0, len(tasks), wave):
             rollouts += _run_wave(sample, prepared, tasks[first : first + wave], first)
@@ -39,16 +39,21 @@ def rollout(sample: Sampler, environment: Environment, tasks: Sequence[Task]) ->
 
 def _run_wave(sample: Sampler, environment: Environment, tasks: Sequence[Task], first: int) -> list[Rollout]:
     with ExitStack() as opened:
-        states = for_each(environment, lambda task: opened.enter_context(environment.reset(task)), tasks)
+
+        def reset(task: Task) -> State:
+            return opened.enter_context(environment.reset(task))
+
+        states = for_each(environment, reset, tasks)
         for index, state in enumerate(states, start=first):
             state.index = index
 
         take_turns(sample, environment, states)
 
         # Wrong is not the same as unscored: a fault of the infrastructure gives no reward, and never 0.
-        sound = [state for state in states if state.error is None]
-        scores = dict(zip(sound, environment.score(sound) if sound else (), strict=True))
-        return [Rollout(state, state.error or scores[state]) for state in states]
+        scorable = [state for state in states if state.error is None]
+        scores = environment.score(scorable) if scorable else []
+        score_of = dict(zip(scorable, scores, strict=True))  # States are told apart by identity.
+        return [Rollout(state, state.error or score_of[state]) for state in states]
 
 
 def take_turns(sample: Sampler, environment: Environment, states: Sequence[State]) -> None:
@@ -109,7 +114,10 @@ def derive_seed(*parts: Any) -> int:
 
 
 def group_sampler(policy: Policy, sampling: Sampling, *, n: int, seed: int, **options: int) -> Sampler:
-    """For one turn, with each task `n` times in a row. A group is one request, so it shares its prompt's work."""
+    """For one turn, with each task `n` times in a row. A group is one request, so it shares its prompt's work.
+
+    `options` go to a policy that takes more than the protocol asks, such as a server's `skip`.
+    """
 
     def sample(states: Sequence[State]) -> list[Completion]:
         prompts = [list(state.messages) for state in states[::n]]

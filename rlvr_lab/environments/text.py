@@ -19,7 +19,7 @@ class TextEnvironment(Environment):
     """Tasks, a verifier, and the wording in which a task is put to the policy."""
 
     tasks: Sequence[Task]
-    verifier: Verifier = field()
+    verifier: Verifier = field()  # Required: this hides the protocol's default of None.
     _: KW_ONLY
     heldout: Sequence[Task] = ()
     system: str | None = None
@@ -42,12 +42,14 @@ class TextEnvironment(Environment):
         return as_messages(task.prompt, system=self.system, template=self.template, examples=self.examples)
 
     def step(self, state: State, completion: Completion) -> None:
-        return None
+        return None  # One turn, so it is always done.
 
     def score(self, states: Sequence[State]) -> list[Score]:
         completions = [state.completions[0].text for state in states]
         with timed(states, "grading"):
             return self.verifier.batch(completions, [state.task for state in states])
+
+    # What a run folder records. Skip it on a first reading.
 
     def conditions(self, tasks: Sequence[Task], sampling: Sampling) -> dict[str, Any]:
         # The seed and the number of runs are not among them: they change the noise, not what is measured.

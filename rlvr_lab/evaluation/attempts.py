@@ -211,7 +211,7 @@ class Progress:
             self.said = now
 
 
-def fill(
+def roll_out_missing(
     table: RolloutTable,
     policy: Any,
     environment: Environment,

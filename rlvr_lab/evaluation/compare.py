@@ -1,4 +1,8 @@
-"""`compare`: first whether two results may be set against each other, then the verdict."""
+"""`compare`: first whether two results may be set against each other, then the verdict.
+
+The test is on the mean of the per-task differences in reward. If its 95% confidence interval leaves out 0, the verdict
+is `better` or `worse`, and otherwise `inconclusive`. `stats/verdict.py` has the arithmetic.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -61,11 +65,11 @@ def compare(
     if new is not None:
         sides["new"] = _open(new, "evaluation")
     runs = [run for side in sides.values() for run in side]
-    asked: dict[str, Any] = {"gain": gain and float(gain), "comparisons": int(comparisons)}
+    options: dict[str, Any] = {"gain": gain and float(gain), "comparisons": int(comparisons)}
 
     # The folders must be intact, and agree in every condition but those under test.
     if faults := dict(_broken(runs)):
-        return Comparison(verdict="not_comparable", differences=faults, **asked)
+        return Comparison(verdict="not_comparable", differences=faults, **options)
     rescore = not {"verifier", "libraries"} & set(declared) and differ_in_version(runs)
     between = differences(runs[0], runs[-1], versions=not rescore) if new is not None else {}
     varied = {name: between.pop(name, f"{name}: declared, but it does not differ") for name in declared}
@@ -73,13 +77,13 @@ def compare(
         flags = " ".join(f"--vary {name}" for name in between)
         hint = f"If that is what you are testing, declare it with vary={list(between)} ({flags})."
         notes = (hint,) if between else ()
-        return Comparison(verdict="not_comparable", differences=faults, varied=varied, notes=notes, **asked)
+        return Comparison(verdict="not_comparable", differences=faults, varied=varied, notes=notes, **options)
 
     # A reward that can be cheated measures nothing.
     failed = why_not_countable(runs)
     if failed and not allow_uncountable:
         hint = "`rlvr-lab audit` shows more. For a verdict anyway, give --allow-uncountable (allow_uncountable=True)."
-        return Comparison(verdict="not_countable", varied=varied, notes=(*failed, hint), **asked)
+        return Comparison(verdict="not_countable", varied=varied, notes=(*failed, hint), **options)
 
     # Each folder gives a sample of one model's rewards.
     if new is None:
@@ -87,7 +91,7 @@ def compare(
     else:
         before, after = ([evaluated(run) for run in side] for side in sides.values())
     if faults := dict(_not_independent(before, after)):
-        return Comparison(verdict="not_comparable", differences=faults, varied=varied, **asked)
+        return Comparison(verdict="not_comparable", differences=faults, varied=varied, **options)
 
     if rescore:
         try:
@@ -95,27 +99,27 @@ def compare(
             before, after = samples[: len(before)], samples[len(before) :]
         except InputError as error:
             faults = {"verifier": f"These runs differ in the verifier's version or libraries. {error}"}
-            return Comparison(verdict="not_comparable", differences=faults, varied=varied, **asked)
+            return Comparison(verdict="not_comparable", differences=faults, varied=varied, **options)
 
     # The test itself, paired by task, over what is truly independent: runs, or training seeds.
     ids = dict.fromkeys(task for sample in (*before, *after) for task in sample.attempts.ids)
     tasks = {task: column for column, task in enumerate(ids)}
-    old, fresh = independent_rows("base", before, tasks), independent_rows("new", after, tasks)
+    base_rows, new_rows = independent_rows("base", before, tasks), independent_rows("new", after, tasks)
     found = compare_tables(
-        old.table,
-        fresh.table,
+        base_rows.table,
+        new_rows.table,
         clusters=clusters_of(runs, ids),
         independent=True,
         allow_unscored=allow_unscored,
-        **asked,
+        **options,
     )
-    cautions = [*old.notes, *fresh.notes, *found.notes, *_cautions(before, after, rescored=rescore)]
+    cautions = [*base_rows.notes, *new_rows.notes, *found.notes, *_cautions(before, after, rescored=rescore)]
     anyway = ["This verdict was asked for anyway, and may not count.", *failed]
     cautions += anyway if failed else audit_notes(runs)
     return replace(
         found,
-        base=_with_counts(found.base, old),
-        new=_with_counts(found.new, fresh),
+        base=_with_counts(found.base, base_rows),
+        new=_with_counts(found.new, new_rows),
         varied=varied,
         notes=tuple(cautions),
     )

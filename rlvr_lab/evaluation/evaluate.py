@@ -22,8 +22,8 @@ from rlvr_lab.evaluation.attempts import (
     Progress,
     RolloutTable,
     Watch,
-    fill,
     prompts_too_long,
+    roll_out_missing,
 )
 from rlvr_lab.evaluation.dry_run import DryRun, preview
 from rlvr_lab.evaluation.environment import choose_agent, make_environment
@@ -34,13 +34,20 @@ from rlvr_lab.evaluation.models import (
     base_model_of,
     describe_model,
     is_local,
+    is_model_name,
     load_model,
     model_name,
     on_server,
     weights_source,
 )
-from rlvr_lab.evaluation.origin import as_begun, count_overlap, find_origin
-from rlvr_lab.evaluation.result import Evaluation, add_heldout_point, not_countable, step_on, summarise
+from rlvr_lab.evaluation.origin import count_overlap, find_origin, origin_when_resumed
+from rlvr_lab.evaluation.result import (
+    Evaluation,
+    add_heldout_point,
+    not_countable,
+    summarise,
+    training_step_of,
+)
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.prompts import Examples
 from rlvr_lab.policy.protocol import ServerDown
@@ -141,11 +148,11 @@ def evaluate(
     """
     folder = Path(out).expanduser()
 
-    # Who acts: a model, or an agent that has none, or brings its own.
+    # 1. Who acts. Usually the model, but an agent has either none or its own, and then these do not apply.
     limits = {"max_turns": max_turns, "agent_seconds": agent_seconds, "max_tokens": max_tokens}
-    own = {"endpoint": endpoint, "temperature": None if temperature == TEMPERATURE else temperature, **limits}
+    sampling = {"endpoint": endpoint, "temperature": None if temperature == TEMPERATURE else temperature}
     of_models = {"device": device, "baseline": baseline, "base_model": base_model, "add_to": add_to}
-    actor = choose_agent(agent, model, tasks, own, of_models)
+    actor = choose_agent(agent, model, tasks, sampling | limits, of_models)
     if isinstance(actor, ShellAgent):
         model, temperature, max_tokens = actor.policy, actor.temperature, actor.max_tokens
     elif actor is not None:
@@ -153,9 +160,9 @@ def evaluate(
     if base_model is not None and baseline is None:
         raise InputError("A base model is scored into a folder of its own. Name that with ", _BASELINE, ".")
 
-    # A trained model brings the settings of its training.
+    # 2. The settings. A trained model brings those of its training.
     origin = None if model is None else find_origin(model_name(model))
-    origin = origin and as_begun(origin, model_name(model), folder, MAX_TOKENS)
+    origin = origin and origin_when_resumed(origin, model_name(model), folder, MAX_TOKENS)
     chat_options = getattr(model, "chat_template_kwargs", origin.chat_template_kwargs if origin else {})
     config = EvalConfig(
         runs=(RUNS if temperature else 1) if runs is None else runs,
@@ -172,8 +179,10 @@ def evaluate(
     )
 
     with ExitStack() as opened:
-        if model is not None and not hasattr(model, "sample") and endpoint is None:
+        if is_model_name(model) and endpoint is None:
             opened.callback(gc.collect)  # A model is full of cycles, and holds gigabytes.
+
+        # 3. The environment: the tasks, their prompt and their reward.
         environment = opened.enter_context(
             make_environment(
                 tasks,
@@ -201,7 +210,7 @@ def evaluate(
             opened.callback(stop_workers)
         if len(environment.tasks) * config.runs > MAX_ATTEMPTS:
             raise InputError(f"tasks x runs is past the limit of {MAX_ATTEMPTS:,}. Lower one of them.")
-        if origin and origin.is_agent != environment.single_turn:  # It was trained on tasks of this kind.
+        if origin and origin.is_agent == (not environment.single_turn):  # Trained on this kind of task.
             if max_tokens is None and origin.max_tokens:
                 config = replace(config, max_tokens=origin.max_tokens)
             if origin.verifier is None and None in (verifier, max_tokens):
@@ -211,27 +220,28 @@ def evaluate(
         server = {"api_key_env": api_key_env, "answers_as": answers_as, "request_timeout": request_timeout}
         model = on_server(model, endpoint, {"concurrency": concurrency, **server}, chat_options, opened)
 
-        # A baseline is the same environment and config, with another model and folder.
+        # 4. A folder for each model. A baseline is the same environment and config.
         models = {folder: model}
         if baseline is not None:
             named = origin.base_model if origin and base_model is None else base_model
             base = base_model_of(model, named, opened)
             models = {_beside(Path(baseline).expanduser(), folder): base, **models}
-        curves = None if add_to is None else as_run(add_to)
+        training_run = None if add_to is None else as_run(add_to)
         overlaps = {
-            path: _check(each, environment, config, path, curves, allow_overlap)
+            path: _check(each, environment, config, path, training_run, allow_overlap)
             for path, each in models.items()
         }
         if dry_run:
             record = _record(model, environment, config)
             return preview(list(models.values()), environment, config, record, overlaps[folder])
 
+        # 5. The work.
         try:
             for path, each in models.items():
                 _score(each, environment, config, path, overlaps[path], watch or Progress())
-                if curves:
-                    add_heldout_point(curves, path)
-                if path != folder and not hasattr(each, "sample"):
+                if training_run:
+                    add_heldout_point(training_run, path)
+                if path != folder and is_model_name(each):
                     gc.collect()  # One model at a time.
         except FloatingPointError as error:
             raise InputError(f"{error} Score another checkpoint.") from None
@@ -248,9 +258,10 @@ def _score(
     model: Any, environment: Environment, config: EvalConfig, out: Path, overlap: int | None, watch: Watch
 ) -> None:
     """One model into one folder. A finished evaluation of the same weights and conditions is left as it is."""
+    # Load the model, and say what will be attested. The writer refuses a folder that holds any other run.
     conditions = environment.conditions(environment.tasks, config.sampling)
     meter, policy = Meter(), model
-    if model is not None and not hasattr(model, "sample"):
+    if is_model_name(model):
         policy = load_model(model_name(model), config.device, config.chat_template_kwargs)
     attestation = {"conditions": conditions, **attest_model(policy), "audit": None}
     record = _record(model, environment, config)
@@ -259,6 +270,7 @@ def _score(
         notice(writer.already_finished())
         return
 
+    # See that the model answers, and that the prompts fit it.
     if isinstance(policy, ServerPolicy):
         try:
             policy.check()
@@ -271,10 +283,12 @@ def _score(
         too_long = prompts_too_long(policy, environment, config.max_tokens)
     meter.charge("start")
 
+    # Audit the reward: a score means nothing if it can be had by cheating.
     earlier = writer.info["attestation"]
     audited = audit_reward(environment, environment.tasks, conditions, audit=config.audit, earlier=earlier)
     meter.charge("audit")
 
+    # Roll out, score and summarise. Leaving the block seals the folder.
     with writer.writing():
         table = RolloutTable(writer, environment, config.runs)
         if audited["audit"] and not audited["audit"]["countable"]:
@@ -290,7 +304,7 @@ def _score(
             machine=machine or None,
         )
 
-        fill(table, policy, environment, config, too_long, watch)
+        roll_out_missing(table, policy, environment, config, too_long, watch)
 
         writer.update(summary=summarise(table.rows(), environment, config.runs, config.sampling, overlap))
 
@@ -311,19 +325,19 @@ def _check(
     environment: Environment,
     config: EvalConfig,
     out: Path,
-    curves: Run | None,
+    training_run: Run | None,
     allow_overlap: bool,
 ) -> int | None:
     """Refuse all that can be refused without loading the model. Returns how many of the tasks it trained on."""
     record = _record(model, environment, config)
     name, options = record["model"], config.chat_template_kwargs
-    if model is not None and not hasattr(model, "sample"):
-        weights_source(name)
+    if is_model_name(model):
+        weights_source(name)  # Refuses a folder that holds no model.
     elif getattr(model, "chat_template_kwargs", options) != options:
         raise InputError("The base model has other chat_template_kwargs than the model. Give both the same.")
     RunWriter(out, KIND, record, None)  # Making a writer refuses a folder that holds another run.
-    if curves:
-        step_on(curves, name, find_origin(name))
+    if training_run:
+        training_step_of(training_run, name, find_origin(name))
     return 0 if model is None else count_overlap(model, environment.tasks, allow_overlap)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlvr_lab.agents.environment import HarborEnvironment
-from rlvr_lab.audit.api import COSTLY_SAMPLE, examine
-from rlvr_lab.audit.harness import OUTAGE, Options
-from rlvr_lab.audit.report import Audit, quoted
-from rlvr_lab.audit.results import Finding
+from rlvr_lab.audit.driver import examine, examine_suite
+from rlvr_lab.audit.harness import OUTAGE
+from rlvr_lab.audit.report import Audit
+from rlvr_lab.audit.results import COSTLY_SAMPLE, Finding, Options, quoted
 from rlvr_lab.audit.runners import Rented, is_rented
 from rlvr_lab.environments import Environment, TextEnvironment
 from rlvr_lab.errors import InputError
@@ -19,7 +19,6 @@ from rlvr_lab.installation import cache_folder
 from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.digests import digest, tasks_digest
-from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import is_costly
 from rlvr_lab.verifiers.identity import sandboxes_of
@@ -93,8 +92,6 @@ def _examiner(
 ) -> _Examiner:
     bearing = {name: value for name, value in conditions.items() if name not in _NO_BEARING}
     if isinstance(environment, HarborEnvironment):
-        from rlvr_lab.audit.agents import examine_suite
-
         suite, sandbox = [environment.by_name[task.id] for task in tasks], environment.sandbox
         rules: dict[str, Any] = {"grading": environment.grading, "network": environment.network}
         options = Options(purpose="correctness", fuzz=False, sample=SAMPLE, sandbox=sandbox, **rules)
@@ -245,16 +242,3 @@ def _is_older(run: Run) -> bool:
 
 def _is_settled(run: Run) -> bool:
     return bool(_audit(run)) or _is_waived(run)
-
-
-def gate_agent_tasks(
-    tasks: Any,
-    conditions: Any,
-    *,
-    sandbox: Sandbox,
-    grading: str = "separate",
-    network: bool = False,
-    **rest: Any,
-) -> Entries:
-    environment = HarborEnvironment(tasks, sandbox, grading=grading, network=network)
-    return audit_reward(environment, environment.tasks, conditions, **rest)

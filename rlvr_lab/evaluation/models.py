@@ -23,6 +23,11 @@ def is_local(policy: object) -> bool:
     return hasattr(getattr(policy, "model", None), "state_dict") and hasattr(policy, "tokenizer")
 
 
+def is_model_name(model: object) -> bool:
+    """Whether it names a model that is still to be loaded, and is not a policy."""
+    return model is not None and not hasattr(model, "sample")
+
+
 def model_name(model: Any) -> str:
     if isinstance(model, str | os.PathLike) and os.fspath(model):
         return str(os.fspath(model))

@@ -124,7 +124,7 @@ def lineage(model: str) -> list[Origin]:
     return list(found.values())
 
 
-def as_begun(origin: Origin, model: str, out: Path, default_max_tokens: int) -> Origin:
+def origin_when_resumed(origin: Origin, model: str, out: Path, default_max_tokens: int) -> Origin:
     """Earlier releases inherited no verifier or token limit. What they began with their defaults must still resume."""
     if (out / "run.json").is_file() and (began := load_run(out)).config.get("model") == model:
         if began.config.get("verifier") == "math" and not origin.is_agent:

@@ -189,7 +189,7 @@ class Evaluation(Run, Printed):
 # A finished evaluation as a held-out point on a training run's curves.
 
 
-def step_on(run: Run, model: str, origin: Origin | dict | None) -> int:
+def training_step_of(run: Run, model: str, origin: Origin | dict | None) -> int:
     """The step of a training run at which it had this model."""
     if run.info["kind"] != "train":
         raise InputError(f"{run.path} is not a training run, so it has no curves. Name one that is.")
@@ -218,7 +218,7 @@ def add_heldout_point(run: Run | str | Path, evaluation: Run | str | Path, *, st
     if evaluation.info["kind"] != "evaluation" or evaluation.status != "finished":
         raise InputError(f"{evaluation.path} is not a finished evaluation. Name one that is.")
     if step is None or run.info["kind"] != "train":
-        step = step_on(run, evaluation.config["model"], evaluation.info["training"])
+        step = training_step_of(run, evaluation.config["model"], evaluation.info["training"])
     point = {
         "step": checked("step", step, Annotated[int, between(0, run.config["steps"])]),
         "name": evaluation.path.resolve().name,

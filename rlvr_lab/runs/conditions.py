@@ -1,50 +1,15 @@
-"""The conditions of a result: everything but the model that can move a score."""
+"""Comparing the conditions of two results: everything but the model that can move a score."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any
 
-from rlvr_lab.policy.prompts import PLACEHOLDER, Examples
-from rlvr_lab.runs.digests import digest
 from rlvr_lab.runs.folder import Run
-from rlvr_lab.tasks import Task
-from rlvr_lab.verifiers import Verifier
-from rlvr_lab.verifiers.identity import grading_libraries, identify, sandboxes_of
 
 CONDITIONS = ("suite", "verifier", "prompt", "sampling", "limits", "sandbox", "libraries")
 AGENT_CONDITIONS = ("agent", "grading", "network")
 """What a result on agent tasks has besides."""
 _SHOWN_CHARACTERS = 60
-
-
-def conditions(
-    tasks: Sequence[Task],
-    verifier: Verifier,
-    *,
-    system: str | None,
-    template: str | None,
-    examples: Examples,
-    chat_template_kwargs: Mapping[str, Any] | None,
-    temperature: float,
-    max_tokens: int,
-) -> dict[str, Any]:
-    """The seed and the number of runs are not among them: they change the noise, not what is measured."""
-    sandboxes = {digest(about := sandbox.describe()): about for sandbox in sandboxes_of(verifier)}
-    return {
-        "suite": {"tasks": len(tasks), "content": digest(sorted(digest(asdict(task)) for task in tasks))},
-        "verifier": identify(verifier),
-        "prompt": {
-            "system": system,
-            "template": PLACEHOLDER if template is None else template,
-            "examples": [list(pair) for pair in examples],
-            "chat_template_kwargs": dict(chat_template_kwargs or {}),
-        },
-        "sampling": {"temperature": temperature},
-        "limits": {"max_tokens": max_tokens},
-        "sandbox": next(iter(sandboxes.values()), None) if len(sandboxes) < 2 else list(sandboxes.values()),
-        "libraries": grading_libraries(verifier),
-    }
 
 
 def differences(base: Run, new: Run, *, versions: bool = True) -> dict[str, str]:

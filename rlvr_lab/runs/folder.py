@@ -132,12 +132,6 @@ def read_run(path: Path) -> Run:
     return Run(path, info)
 
 
-def as_run(run: Run | str | Path) -> Run:
-    from rlvr_lab import runs
-
-    return runs.as_run(run)
-
-
 def read_rows(file: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
     """Each row from the offset `start`, with the offset of its end. A last line that a kill cut short is not a row."""
     if not file.exists():

@@ -138,14 +138,3 @@ def describe_run(config: TrainConfig, environment: Environment) -> tuple[dict[st
         "conditions": environment.conditions(environment.heldout, config.sampling),
         "audit": None,
     }
-
-
-def make_plan(*, settings: dict[str, Any], **given: Any) -> Any:
-    import inspect
-    from types import SimpleNamespace
-
-    import rlvr_lab
-
-    defaults = {name: each.default for name, each in inspect.signature(rlvr_lab.preflight).parameters.items()}
-    with resolve(defaults | given | settings) as (config, made):
-        return SimpleNamespace(config=config, **vars(made))

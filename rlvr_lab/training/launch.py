@@ -43,7 +43,7 @@ def in_processes(count: int, job: Callable[[], Any]) -> None:
         for rank in map(str, range(count)):
             env = shared | {"RANK": rank, "LOCAL_RANK": rank}
             workers.append(stack.enter_context(spawn(f"{__name__}:_work", env=env, path=path)))
-            # Unlike the kill that would follow, this lets a worker that had Ctrl-C too record that it was stopped.
+            # On the way out it gets SIGTERM, which a tracker or a reward may want to handle, before any kill.
             stack.callback(workers[-1].process.wait)
             stack.callback(workers[-1].process.terminate)
         for worker in workers:

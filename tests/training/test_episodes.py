@@ -262,7 +262,7 @@ def test_the_tokens_spell_the_chat_and_no_output_passes_for_the_models(tmp_path,
     chat = opening(task)
     for turn in rollout.trial.turns:
         chat += [
-            {"role": "assistant", "content": turn.reply},
+            {"role": "assistant", "content": turn.completion},
             {"role": "user", "content": turn.observation},
         ]
     decode = policy.tokenizer.decode

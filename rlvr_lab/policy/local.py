@@ -41,14 +41,14 @@ class LocalPolicy:
     ) -> None:
         self.chat_template_kwargs = chat_template_kwargs or {}
         self.device = pick_device(device)
-        where = {"local_files_only": check_model(model)}
+        offline = {"local_files_only": check_model(model)}
         try:
             with no_progress_bars():
                 self.model = transformers.AutoModelForCausalLM.from_pretrained(
-                    str(model), dtype=torch.float32, adapter_kwargs=dict(where), **where
+                    str(model), dtype=torch.float32, adapter_kwargs=dict(offline), **offline
                 )
                 self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    str(model), padding_side="left", **where
+                    str(model), padding_side="left", **offline
                 )
         except (OSError, ValueError) as error:
             raise InputError(
@@ -88,9 +88,9 @@ class LocalPolicy:
         encoded = [self.encode(self.render(chat)) for chat in chats]
         for number, ids in enumerate(encoded, start=1):
             self.check_fits(f"Prompt {number}", ids, max_tokens)
-        rows = [ids for ids in encoded for _ in range(n)]
-        sampled = self.sample_ids(rows, max_tokens=max_tokens, temperature=temperature, seed=seed)
-        completions = self.decode(rows, sampled)
+        prompt_ids = [ids for ids in encoded for _ in range(n)]
+        sampled = self.sample_ids(prompt_ids, max_tokens=max_tokens, temperature=temperature, seed=seed)
+        completions = self.decode(prompt_ids, sampled)
         return [completions[start : start + n] for start in range(0, len(completions), n)]
 
     def render(self, prompt: Prompt) -> Prompt:
@@ -138,38 +138,41 @@ class LocalPolicy:
             )
 
     def sample_ids(
-        self, rows: list[list[int]], *, max_tokens: int, temperature: float, seed: int
+        self, prompt_ids: list[list[int]], *, max_tokens: int, temperature: float, seed: int
     ) -> list[list[int]]:
-        """The token ids of one completion for each row, with its stop token if it reached one.
+        """The token ids of one completion for each prompt, with its stop token if it reached one.
 
         Args:
-            rows: The token ids of each prompt. Repeat one for a group.
+            prompt_ids: The token ids of each prompt. Repeat one for a group.
             max_tokens: The limit on each completion's length.
             temperature: Divides the logits. 0 is greedy.
             seed: Of the random draws.
         """
         stop = self.stop_tokens()
+        # The fast path (sampling.py) draws from the same distribution as transformers' `generate`, but computes
+        # what the prompts and completions have in common only once. Not every model and device can take it.
         if reason := why_not_shared(self.model):
             log.info("Sampling with model.generate: %s.", reason)
-            return self._generate(rows, max_tokens, temperature, stop, seed)
-        # The same distribution as `_generate` draws from, with what the rows have in common computed once.
-        generator = torch.Generator().manual_seed(seed)
+            return self._generate(prompt_ids, max_tokens, temperature, stop, seed)
+        rng = torch.Generator().manual_seed(seed)
         samples = sample_tokens(
-            self.model, rows, max_tokens=max_tokens, temperature=temperature, stop=stop, generator=generator
+            self.model, prompt_ids, max_tokens=max_tokens, temperature=temperature, stop=stop, generator=rng
         )
         return [sample.tokens for sample in samples]
 
-    def decode(self, rows: Sequence[Sequence[int]], sampled: Sequence[Sequence[int]]) -> list[Completion]:
+    def decode(
+        self, prompt_ids: Sequence[Sequence[int]], sampled: Sequence[Sequence[int]]
+    ) -> list[Completion]:
         """From token ids back to text.
 
         Args:
-            rows: The token ids of each prompt.
+            prompt_ids: The token ids of each prompt.
             sampled: Those of its completion.
         """
         stop, text = self.stop_tokens(), partial(self.tokenizer.decode, skip_special_tokens=True)
         return [
-            Completion(text(ids), len(ids), truncated=ids[-1] not in stop, prompt_tokens=len(row))
-            for row, ids in zip(rows, sampled, strict=True)
+            Completion(text(ids), len(ids), truncated=ids[-1] not in stop, prompt_tokens=len(prompt))
+            for prompt, ids in zip(prompt_ids, sampled, strict=True)
         ]
 
     def stop_tokens(self) -> set[int]:
@@ -184,7 +187,7 @@ class LocalPolicy:
         return stops - {None}
 
     def _generate(
-        self, rows: list[list[int]], max_tokens: int, temperature: float, stop: set[int], seed: int
+        self, prompt_ids: list[list[int]], max_tokens: int, temperature: float, stop: set[int], seed: int
     ) -> list[list[int]]:
         # Spelled out, because models ship their own top-k, top-p and repetition penalty.
         settings: dict[str, Any] = {"do_sample": temperature > 0, "repetition_penalty": 1.0}
@@ -192,9 +195,11 @@ class LocalPolicy:
             settings |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
         torch.manual_seed(seed)
         sampled = []
-        for start in range(0, len(rows), GENERATE_ROWS):
+        for start in range(0, len(prompt_ids), GENERATE_ROWS):
             batch = self.tokenizer.pad(
-                {"input_ids": rows[start : start + GENERATE_ROWS]}, padding_side="left", return_tensors="pt"
+                {"input_ids": prompt_ids[start : start + GENERATE_ROWS]},
+                padding_side="left",
+                return_tensors="pt",
             )
             with torch.autocast("cuda", torch.bfloat16, enabled=self.device.bfloat16):
                 output = self.model.generate(

@@ -1,4 +1,7 @@
-"""What every policy does, wherever its model runs. Nothing here loads torch."""
+"""A policy is RL's name for the model that is trained or scored: given a prompt, it samples completions.
+
+This is what every policy does, wherever its model runs. Nothing here loads torch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +25,7 @@ class Completion:
     unavailable: bool = field(default=False, kw_only=True)
     """With `error`: the server was too busy or had stopped answering, so the prompt is not the cause."""
     retry: bool = field(default=False, kw_only=True)
-    """With `error`: the fault may pass, as a timeout may and a prompt that is too long will not."""
+    """With `error`: the fault is transient, as a timeout is and a prompt that is too long is not."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "retry", self.retry or self.unavailable)

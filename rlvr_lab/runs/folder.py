@@ -23,11 +23,15 @@ TRAJECTORIES = "trajectories"
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """A run folder. Each table is read when first asked for; call `load_run` again to see newer rows."""
+    """A run folder. Each table is read when first asked for; call `load_run` again to see newer rows.
+
+    Args:
+        path: The folder.
+        info: All of run.json.
+    """
 
     path: Path
     info: dict[str, Any]
-    """All of run.json."""
 
     @property
     def config(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Writing a run folder so that it opens, and resumes, wherever the writer is killed.
 
-A file is either replaced whole, by renaming a draft, or gains whole lines. Each write is first noted in the
-journal, and a finished run is sealed (seal.py).
+A file is either replaced whole, by renaming a draft, or gains whole lines. Three records guard a run. Its attestation,
+in run.json, says which tasks, reward and weights made it. Its journal holds a digest of each write, so that it does
+not resume after an edit. Its seal, written as it finishes, holds a digest of everything (both are in seal.py).
 """
 
 import hashlib

@@ -1,5 +1,9 @@
 """GRPO and its relatives as one loss with switches. Lesson 02 builds it line by line.
 
+    A     = (reward - the group's mean) / the group's standard deviation
+    ratio = exp(logp - old_logp)
+    loss  = -min(ratio * A, clip(ratio) * A) + beta * KL
+
 Tests hold its values and gradients to TRL's trainers. It is for reading and for small experiments: it takes
 whole groups on one device, and knows nothing of gradient accumulation. It follows TRL where TRL departs from
 the papers: the KL term is weighted by the ratio, RLOO is clipped, and DAPO does not resample uniform groups.
@@ -51,7 +55,7 @@ class Variant:
 
 
 VARIANTS: dict[str, Variant] = {
-    "grpo": Variant(beta=0.04),
+    "grpo": Variant(beta=0.04),  # As in DeepSeekMath.
     "dr_grpo": Variant(scale=False, average="constant"),
     "dapo": Variant(clip_high=0.28, average="token"),
     "rloo": Variant(scale=False, leave_one_out=True, ratio="product", beta=0.05, kl_in_reward=True),
@@ -71,6 +75,7 @@ def group_advantages(rewards: Tensor, *, scale: bool = True, leave_one_out: bool
     rewards = rewards if rewards.is_floating_point() else rewards.float()
     count = (~rewards.isnan()).sum(-1, keepdim=True)  # (..., 1)
     centred = rewards - rewards.nanmean(-1, keepdim=True)  # (..., group)
+    # Stretched so, it equals the reward minus the mean of the others.
     advantages = centred * count / (count - 1) if leave_one_out else centred
     if scale:
         std = (centred.square().nansum(-1, keepdim=True) / (count - 1)).sqrt()
@@ -107,7 +112,7 @@ def grpo_loss(
             rewards = rewards - variant.beta * (old_logps - ref_logps).detach().where(mask, 0.0).sum(-1)
         else:
             gap = (ref_logps.detach() - logps).where(mask, 0.0)
-            # The ratio makes this the gradient of the KL itself. It matters even where its value is 1.
+            # Schulman's k3 estimator. The ratio makes its gradient that of the KL itself, even where it is 1.
             penalty = variant.beta * (gap.exp() - gap - 1) * log_ratio.exp()
 
     advantages = group_advantages(rewards, scale=variant.scale, leave_one_out=variant.leave_one_out)
@@ -119,7 +124,7 @@ def grpo_loss(
         log_ratio = log_ratio.sum(-1, keepdim=True)
     ratio = log_ratio.exp()  # 1 on-policy, where the gradient of `gain` is the plain policy gradient.
     clipped = ratio.clamp(1 - variant.clip_low, 1 + variant.clip_high)
-    gain = (ratio * advantages).minimum(clipped * advantages)
+    gain = (ratio * advantages).minimum(clipped * advantages)  # PPO's clipped surrogate objective.
 
     sums = (penalty - gain).where(mask, 0.0).sum(-1)  # (..., group)
     if variant.average == "sequence":

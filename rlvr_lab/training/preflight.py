@@ -76,12 +76,12 @@ class CannotLearn(RuntimeError):
 
 
 def run_preflight(
-    config: TrainConfig, environment: Environment, policy: "LocalPolicy", stock_reason: str | None
+    config: TrainConfig, environment: Environment, policy: "LocalPolicy", why_not_fast: str | None
 ) -> Preflight:
-    """`stock_reason` says why the run cannot take the fast path, if it cannot."""
+    """`why_not_fast` is None for a run that takes the fast path."""
     tasks = [environment.tasks[index] for index in config.schedule(len(environment.tasks))[:MOST_GROUPS]]
     sample = partial(sample_rollouts, policy, environment, sampling=config.sampling, n=config.group_size)
-    fast, meter = stock_reason is None, Meter()
+    fast, meter = why_not_fast is None, Meter()
     first = sample(tasks[:GROUPS], seed=config.seed)
     job, throughput = _cost_inputs(config, environment, policy, first, meter.lap(), fast=fast)
 
@@ -130,7 +130,7 @@ def run_preflight(
         unscored=seen["unscored"],
         mixed=mixed,
         batch=config.batch_arithmetic(),
-        engine=f"stock TRL ({stock_reason})" if stock_reason else "the fast path",
+        engine=f"stock TRL ({why_not_fast})" if why_not_fast else "the fast path",
         seconds=cost(**job, throughput=throughput).seconds,
         memory_gb=memory / 1e9,
         can_learn=None if is_unknown else mixed > 0 and config.learning_rate > 0,

@@ -1,5 +1,8 @@
 """One training run, top to bottom: settle the arguments, preflight, audit the reward, and hand over to TRL.
 
+TRL owns the loop of steps (trainer.py), and loss.py has the same mathematics for reading. On a CPU our fast path
+replaces how TRL samples and takes gradients, with the same results. Elsewhere it is stock TRL.
+
 Bad input is refused before the seconds that it takes to import torch, so what needs torch is imported late.
 With several processes each runs all of this, and the first one writes the run folder.
 """
@@ -24,7 +27,7 @@ from rlvr_lab.evaluation.result import not_countable
 from rlvr_lab.policy.device import reusing_memory
 from rlvr_lab.policy.hub import check_model, no_progress_bars
 from rlvr_lab.policy.prompts import Examples
-from rlvr_lab.printed import notice
+from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.digests import weights_digest
 from rlvr_lab.sandbox import Sandbox
@@ -151,12 +154,13 @@ def train(
         thresholds: When each alert fires.
         watch: Is called with the run after each step, in place of the progress lines on standard error.
     """
-    arguments = dict(locals())
+    arguments = dict(locals())  # Every keyword by name, for `resolve` and for any other processes.
     if not isinstance(thresholds, Thresholds | None):
         raise InputError(f"thresholds is {thresholds!r}. Write it as Thresholds(no_signal=0.8).")
     checked("audit", audit, bool | None)
     processes = checked("processes", processes, Annotated[int, between(1, 1024)])
 
+    # The recipe fills in what was not given, and the tasks and their reward become an environment.
     with resolve(arguments) as (config, environment):
         held = environment.heldout
         overlap = count_overlap(config.model, held, allow_overlap) if held else None
@@ -198,7 +202,7 @@ def _run(
     from rlvr_lab.training.trainer import Recorder, fit
     from rlvr_lab.training.trl_config import trl_config, why_stock
 
-    # 1. Load the model. Its name does not say that its folder still holds the weights that this run began with.
+    # 1. Load the model, and record a digest of its weights: a run must not resume on others of the same name.
     world = join_processes(config.device)
     is_main = world.is_main_process
     policy = _load_policy(config, environment)
@@ -209,19 +213,19 @@ def _run(
             watch(writer.snapshot())
         return
     args = trl_config(config, policy, writer.path / "checkpoints")
-    stock_reason = why_stock(config, policy)
+    why_not_fast = why_stock(config, policy)
 
     with ExitStack() as stack:
         stack.enter_context(no_progress_bars())
-        if not stock_reason:
+        if not why_not_fast:
             stack.enter_context(reusing_memory())
 
         # 2. Preflight: does any group have mixed rewards? A resumed run has its answer already.
         report = None
         if is_main:
             known = writer.info.get("preflight")
-            writer.meter.charge("start")
-            report = Preflight(**known) if known else run_preflight(config, environment, policy, stock_reason)
+            writer.meter.charge("start")  # Records the time since the last call under this name.
+            report = Preflight(**known) if known else run_preflight(config, environment, policy, why_not_fast)
             writer.meter.charge("start" if known else "preflight")
         [report] = broadcast_object_list([report])
         if strict and report.can_learn is False:
@@ -229,13 +233,14 @@ def _run(
 
         # 3. Audit the reward, and only then begin to write the folder.
         if is_main:
-            attestation = _audited(environment, writer, audit)
+            audited = _audit(environment, writer, audit)
             stack.enter_context(writer.writing())
             machine = {"device": policy.device.name, "bfloat16": args.bf16, "processes": world.num_processes}
             machine["parameters"] = policy.model.num_parameters()
             if rounding := os.environ.get("ONEDNN_DEFAULT_FPMATH_MODE"):
                 machine["onednn_fpmath"] = rounding
-            engine = "trl" if stock_reason else "fast"
+            engine = "trl" if why_not_fast else "fast"
+            attestation = writer.info["attestation"] | audited
             writer.update(attestation=attestation, preflight=asdict(report), engine=engine, machine=machine)
 
         # 4. Train from the last checkpoint, if there is one, and save the model.
@@ -256,17 +261,17 @@ def _load_policy(config: TrainConfig, environment: Environment) -> "LocalPolicy"
     return policy
 
 
-def _audited(environment: Environment, writer: RunWriter, audit: bool | None) -> dict[str, Any]:
-    """The run's attestation, with the audit that `compare` needs for a verdict on the held-out tasks."""
+def _audit(environment: Environment, writer: RunWriter, audit: bool | None) -> dict[str, Any]:
+    """The entries of the run's attestation that `compare` needs for a verdict on the held-out tasks."""
     attestation = writer.info["attestation"]
     if not environment.heldout and audit is None:  # There will be no verdict to guard.
-        return attestation
+        return {}
     tasks = environment.heldout or environment.tasks
     found = audit_reward(environment, tasks, attestation["conditions"], audit=audit, earlier=attestation)
     writer.meter.charge("audit")
     if found["audit"] and not found["audit"]["countable"]:
-        print(f"WARNING  {not_countable(found['audit'])}", file=sys.stderr)
-    return attestation | found
+        print(f"WARNING  {printable(not_countable(found['audit']))}", file=sys.stderr)
+    return found
 
 
 @checks_names

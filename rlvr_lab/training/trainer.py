@@ -1,7 +1,8 @@
-"""Building TRL's trainer, and recording its steps. TRL samples, computes advantages and the loss, and optimises.
+"""Building TRL's trainer, and recording its steps. We give it one reward function and one callback.
 
-We give it one reward function and one callback, both on the `Recorder`. TRL counts updates of the weights as its
-`global_step`; a step of ours is a batch of rollouts, which may make several updates.
+One step, in order: TRL samples a batch, `Recorder.reward` scores it, TRL computes the advantages and the loss and
+updates the weights, and `Recorder.on_log` writes the step down. A step may make several updates, and those are what
+TRL's `global_step` counts. A held-out point is a rollout of each held-out task, with the weights of one step.
 """
 
 import json
@@ -98,8 +99,8 @@ def fit(recorder: "Recorder", args: GRPOConfig) -> None:
         policy = LocalPolicy(model_folder, device="cpu")
     else:
         with checkpoints.interrupts_held():  # The last step may have no checkpoint.
-            made = card(writer.snapshot(), recorder.environment.tasks)
-            checkpoints.save_model(trainer.model, policy.tokenizer, model_folder, made)
+            model_card = card(writer.snapshot(), recorder.environment.tasks)
+            checkpoints.save_model(trainer.model, policy.tokenizer, model_folder, model_card)
             writer.note_files(model_folder.iterdir())
     writer.update(attestation=writer.info["attestation"] | attest_model(policy))
     checkpoints.prune(writer.path / "checkpoints", config.keep_checkpoints)
@@ -115,14 +116,14 @@ class Recorder(TrainerCallback):
     policy: LocalPolicy
     writer: RunWriter
     is_main: bool
-    """Every process has a recorder. Only the first process's writes."""
+    """Every process has a recorder. Only the first process writes the folder."""
     accept_unscored: bool
     thresholds: Thresholds | None
     watch: Callable[[Run], None]
 
     def __post_init__(self) -> None:
         self.trainer: Any = None
-        self.last_step = checkpoints.LastStep()
+        self.last_step = checkpoints.LastStep()  # Lets Ctrl-C checkpoint the last whole step.
         self.history: list[Row] = []  # The metrics of every step so far.
         self.measured: int | None = None  # The last step that has its held-out point.
         self.rows: list[Row] = []  # This step's rollouts,
@@ -140,7 +141,10 @@ class Recorder(TrainerCallback):
             self.watch(self.writer.snapshot())
 
     def reward(self, task: list[int], **from_trl: Any) -> list[float | None]:
-        """TRL's one reward function. Being the only one, its None leaves a rollout out of the baseline."""
+        """TRL passes each column of the data set by name. Ours is `task`, the index of each rollout's task.
+
+        TRL leaves a rollout out of its group's baseline only if every reward function gives None, so we have one.
+        """
         if self.environment.single_turn:
             tasks = [self.environment.tasks[index] for index in task]
             rollouts = score_sampled(self.policy, self.environment, tasks, from_trl["completion_ids"])

@@ -187,7 +187,7 @@ class Relay(Transport):
     def __init__(self, request: Request, pipes: list[int], from_host: int, to_host: int) -> None:
         self.from_host, self.to_host = from_host, to_host
         self.stdin, self.outputs = pipes[0], {pipes[STDOUT]: STDOUT, pipes[STDERR]: STDERR}
-        self.room: dict[int, int] = dict.fromkeys((STDOUT, STDERR), request["output_bytes"])
+        self.room = dict.fromkeys((STDOUT, STDERR), int(request["output_bytes"]))
         self.for_job, self.for_host = bytearray(), bytearray()
         self.input_over = self.stopped = False
         for descriptor in (*pipes, to_host):

@@ -16,14 +16,13 @@ A machine is a container of its own, in any image:
 import functools
 import os
 import platform
-import threading
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from rlvr_lab.sandbox.base import BaseSandbox, Files, checked_preload, python_action
 from rlvr_lab.sandbox.docker import engine, images
-from rlvr_lab.sandbox.docker.container import Container, RelayedJob, RelayedSession, shape
+from rlvr_lab.sandbox.docker.container import Container, RelayedSession, WarmPool
 from rlvr_lab.sandbox.docker.machine import DockerMachine, Launcher
 from rlvr_lab.sandbox.protocol import Image, Job, Limits, Machine, NoSandbox, SandboxError, Session
 
@@ -43,7 +42,6 @@ class DockerSandbox(BaseSandbox):
     """
 
     name = "docker"
-    _idle: list[Container]
 
     def __init__(
         self,
@@ -85,12 +83,13 @@ class DockerSandbox(BaseSandbox):
 
     def start(self, code: str, *, files: Files = None, limits: Limits | None = None) -> Job:
         limits = limits or Limits()
-        action, container = python_action(code, files, limits), self._take(limits)
-        return RelayedJob(container, action, limits, functools.partial(self._put_back, container))
+        self._leave_parent()
+        return self._pool.start(python_action(code, files, limits), limits, self._new)
 
     def session(self, *, limits: Limits | None = None) -> Session:
         limits = limits or Limits()
-        return RelayedSession(self._take(limits), limits)
+        self._leave_parent()
+        return RelayedSession(self._pool.take(limits) or self._new(limits), limits)
 
     def machine(
         self, image: Image | None = None, *, limits: Limits | None = None, network: bool = False
@@ -113,10 +112,7 @@ class DockerSandbox(BaseSandbox):
         """Remove every container and snapshot, with whatever still runs in it. A later job starts a new one."""
         if self._pid != os.getpid():
             return
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for container in idle:
-            container.close()
+        self._pool.close()
         engine.remove_all(self._api, self._owner)
         self._launcher.close()
         self._api.close()
@@ -126,8 +122,7 @@ class DockerSandbox(BaseSandbox):
         return functools.partial(type(self), **options), ()
 
     def _own(self) -> None:
-        self._pid, self._owner, self._lock = os.getpid(), uuid.uuid4().hex, threading.Lock()
-        self._idle = []
+        self._pid, self._owner, self._pool = os.getpid(), uuid.uuid4().hex, WarmPool(_MOST_IDLE)
         self._launcher = Launcher(self._api, self.runtime, self._security, self._owner, self._root)
 
     def _leave_parent(self) -> None:
@@ -136,17 +131,7 @@ class DockerSandbox(BaseSandbox):
             self._api.close()
             self._own()
 
-    def _take(self, limits: Limits) -> Container:
-        """The container of this shape that has been idle longest, or else a new one."""
-        self._leave_parent()
-        while True:
-            with self._lock:
-                container = next((idle for idle in self._idle if idle.shape == shape(limits)), None)
-                if container is None:
-                    break
-                self._idle.remove(container)
-            if container.wait_ready():
-                return container
+    def _new(self, limits: Limits) -> Container:
         try:
             container = Container(
                 self._api,
@@ -163,10 +148,3 @@ class DockerSandbox(BaseSandbox):
         if not container.wait_ready():
             raise container.fault()
         return container
-
-    def _put_back(self, container: Container) -> None:
-        with self._lock:
-            if not container.closed:
-                self._idle.append(container)
-            if len(self._idle) > _MOST_IDLE:
-                self._idle.pop(0).close()

@@ -1,13 +1,15 @@
 """The host's end of a container that runs jobs: how it is locked down, and its jobs and sessions.
 
-A microVM speaks the same messages, so `RelayedJob` and `RelayedSession` serve it too.
+A microVM speaks the same messages, so `WarmPool`, `RelayedJob` and `RelayedSession` serve it too.
 """
 
+import contextlib
 import errno
 import json
 import marshal
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -27,15 +29,18 @@ _LARGE_FILE = 2**22
 _INIT = Bootstrap("rlvr_lab.sandbox.docker.init:main")  # So any image will do, and no host path is needed.
 
 
-def shape(limits: Limits) -> tuple[int, int, int]:
-    """The limits that are fixed when a container is made. The others can differ from job to job."""
-    return limits.memory_mb, limits.disk_mb, limits.processes
-
-
 class Peer(Protocol):
     """A container or a microVM."""
 
-    def start(self, action: Action, limits: Limits) -> "RelayedJob":
+    @property
+    def closed(self) -> bool: ...
+
+    def wait_ready(self) -> bool:
+        """Wait for it to start, or to wipe up after the last job. False if it has ended instead."""
+
+    def start(
+        self, action: Action, limits: Limits, release: Callable[[], None] | None = None
+    ) -> "RelayedJob":
         """Once it is ready. If it has ended instead, the job finds out why."""
 
     def send(self, data: bytes) -> None: ...
@@ -47,6 +52,48 @@ class Peer(Protocol):
         """After that None: the job's status. Raises `SandboxError` if it was not the job's doing."""
 
     def close(self) -> None: ...
+
+
+class WarmPool:
+    """Up to `most` peers that have run a job, and wait for another."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.Lock()
+        self._idle: list[tuple[tuple[int, int, int], Peer]] = []
+
+    def start(self, action: Action, limits: Limits, make: Callable[[Limits], Peer]) -> "RelayedJob":
+        """Start a job on an idle peer, or else on one from `make`."""
+        peer = self.take(limits) or make(limits)
+        return peer.start(action, limits, lambda: self._put_back(limits, peer))
+
+    def take(self, limits: Limits) -> Peer | None:
+        """The one that has been idle longest, of those that were made for such limits."""
+        while True:
+            with self._lock:
+                if not (found := next((idle for idle in self._idle if idle[0] == _fixed(limits)), None)):
+                    return None
+                self._idle.remove(found)
+            with contextlib.suppress(SandboxError):  # It was killed while nobody needed it.
+                if found[1].wait_ready():
+                    return found[1]
+
+    def close(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for _, peer in idle:
+            peer.close()
+
+    def _put_back(self, limits: Limits, peer: Peer) -> None:
+        with self._lock:
+            if not peer.closed:
+                self._idle.append((_fixed(limits), peer))
+            if len(self._idle) > self._most:
+                self._idle.pop(0)[1].close()
+
+
+def _fixed(limits: Limits) -> tuple[int, int, int]:
+    """The limits that are set when a peer is made. The others can differ from job to job."""
+    return limits.memory_mb, limits.disk_mb, limits.processes
 
 
 class Container:
@@ -63,7 +110,6 @@ class Container:
         preload: Sequence[str],
         gpu: bool,
     ) -> None:
-        self.shape = shape(limits)
         self._ending: Ending | None = None
         self._api, self._ready = api, False
         # Files are held in memory too, as are our own two processes, and under gVisor a whole kernel.
@@ -111,7 +157,6 @@ class Container:
         return self._streams.closed
 
     def wait_ready(self) -> bool:
-        """Wait for it to start, or to wipe up after the last job. False if it has ended instead."""
         deadline = time.monotonic() + engine.WAIT_SECONDS
         while not self._ready and (message := self.receive(deadline)):
             self._ready = message[0] == relay.READY
@@ -121,9 +166,11 @@ class Container:
             self.close()
         return not self.closed
 
-    def start(self, action: Action, limits: Limits) -> "RelayedJob":
+    def start(
+        self, action: Action, limits: Limits, release: Callable[[], None] | None = None
+    ) -> "RelayedJob":
         self.wait_ready()
-        return RelayedJob(self, action, limits)
+        return RelayedJob(self, action, limits, release)
 
     def send(self, data: bytes) -> None:
         self._ready = False

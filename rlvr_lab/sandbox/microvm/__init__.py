@@ -26,7 +26,7 @@ from typing import Any
 from rlvr_lab.installation import cache_folder
 from rlvr_lab.sandbox.base import PATIENCE, Action, BaseSandbox, Files, RawResult, python_action
 from rlvr_lab.sandbox.docker import relay
-from rlvr_lab.sandbox.docker.container import RelayedJob, RelayedSession, shape
+from rlvr_lab.sandbox.docker.container import RelayedJob, RelayedSession, WarmPool
 from rlvr_lab.sandbox.dockerfile import Recipe, read_recipe, recipes_folder
 from rlvr_lab.sandbox.jail.isolation import syscall_filter
 from rlvr_lab.sandbox.machines import BASE_ENV, BaseMachine, BaseSnapshot, checked_output
@@ -64,7 +64,6 @@ class MicroVMSandbox(BaseSandbox):
     """
 
     name = "microvm"
-    _idle: list[tuple[tuple[int, int, int], "Guest"]]
 
     def __init__(self, *, image: str | Path | None = None) -> None:
         self._image = image_folder(image)
@@ -78,8 +77,8 @@ class MicroVMSandbox(BaseSandbox):
 
     def start(self, code: str, *, files: Files = None, limits: Limits | None = None) -> Job:
         limits = limits or Limits()
-        action, guest = python_action(code, files, limits), self._take(limits)
-        return guest.start(action, limits, functools.partial(self._put_back, limits, guest))
+        self._leave_parent()
+        return self._pool.start(python_action(code, files, limits), limits, self._new)
 
     def session(self, *, limits: Limits | None = None) -> Session:
         limits = limits or Limits()
@@ -103,7 +102,8 @@ class MicroVMSandbox(BaseSandbox):
         """Stop every VM, with whatever still runs in it. A later job starts a new one."""
         if self._pid == os.getpid():
             with self._lock:
-                held, self._idle = list(self._held), []
+                held = list(self._held)
+            self._pool.close()
             for guest_or_snapshot in held:
                 guest_or_snapshot.close()
 
@@ -112,14 +112,18 @@ class MicroVMSandbox(BaseSandbox):
 
     def _own(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
-        self._idle = []
+        self._pool = WarmPool(_MOST_IDLE)
         self._held: weakref.WeakSet[Guest | BaseSnapshot] = weakref.WeakSet()
         self._layers: dict[str, bytes] = {}
         self._building: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def _locked(self) -> threading.Lock:
-        if self._pid != os.getpid():  # In a fork, the VMs are the parent's.
+    def _leave_parent(self) -> None:
+        """In a fork, the VMs are the parent's."""
+        if self._pid != os.getpid():
             self._own()
+
+    def _locked(self) -> threading.Lock:
+        self._leave_parent()
         return self._lock
 
     def _new(self, limits: Limits, *, machine: bool = False, layer: bool = False) -> "Guest":
@@ -128,25 +132,6 @@ class MicroVMSandbox(BaseSandbox):
         with self._locked():
             self._held.add(guest)
         return guest
-
-    def _take(self, limits: Limits) -> "Guest":
-        """A VM that has wiped up after a job with the same limits, or else a new one."""
-        while True:
-            with self._locked():
-                found = next((idle for idle in self._idle if idle[0] == shape(limits)), None)
-                if not found:
-                    break
-                self._idle.remove(found)
-            with contextlib.suppress(SandboxError):  # It was killed while nobody needed it.
-                if found[1].wait_ready():
-                    return found[1]
-        return self._new(limits)
-
-    def _put_back(self, limits: Limits, guest: "Guest") -> None:
-        with self._locked():
-            self._idle.append((shape(limits), guest))
-            if len(self._idle) > _MOST_IDLE:
-                self._idle.pop(0)[1].close()
 
     def _built(self, recipe: Recipe, limits: Limits) -> bytes:
         """The layer that a recipe adds to the image."""
@@ -191,6 +176,10 @@ class Guest:
         self._ending: Ending = "killed"
         self._seconds = 0.0
 
+    @property
+    def closed(self) -> bool:
+        return self.vm.closed
+
     def start(self, action: Action, limits: Limits, release: Callable[[], None] | None = None) -> RelayedJob:
         """Once the VM has gone, every job ends as `killed`."""
         self.wait_ready()
@@ -201,23 +190,23 @@ class Guest:
     def wait_ready(self) -> bool:
         """Wait for it to clear up after the last job. False if it has ended instead."""
         self._seconds = SLACK_SECONDS
-        while not self._ready and not self.vm.closed:
+        while not self._ready and not self.closed:
             with self._waiting():
                 self._ready = self.vm.receive(self._seconds)[0] == relay.READY
-        if not self.vm.closed and not self.vm.is_silent():  # A ready guest sends nothing, unless it is going.
+        if not self.closed and not self.vm.is_silent():  # A ready guest sends nothing, unless it is going.
             with self._waiting():
                 self.vm.receive(self._seconds)
                 raise OSError("it spoke out of turn")
-        return not self.vm.closed
+        return not self.closed
 
     def send(self, data: bytes) -> None:
-        if not self.vm.closed:
+        if not self.closed:
             with self._waiting():
                 self.vm.send(data, self._seconds)
 
     def receive(self, deadline: float) -> tuple[int, bytes] | None:
         """It keeps its own deadline."""
-        if not self.vm.closed:
+        if not self.closed:
             with self._waiting():
                 return self._checked(*self.vm.receive(self._seconds))
         return None
@@ -253,7 +242,7 @@ class Guest:
             if isinstance(error, ConnectionError):  # Only QEMU can close the connection, so it is ending.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.vm.process.wait(SLACK_SECONDS)
-            from_outside = self.vm.process.returncode == -signal.SIGKILL and not self.vm.closed
+            from_outside = self.vm.process.returncode == -signal.SIGKILL and not self.closed
             self.close()
             if from_outside:  # Nothing that a guest does can cause this signal.
                 raise SandboxError("A microVM's QEMU was killed, perhaps for want of memory.") from None

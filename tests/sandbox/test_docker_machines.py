@@ -210,7 +210,7 @@ def test_a_machine_that_ended_itself_long_ago_is_no_fault(box, monkeypatch, reme
         machine._init.send(b"exit 7\n")  # Ends process 1, as running out of memory can.
         eventually(lambda: not box._api.containers(all=True, filters={"id": machine._id}))
         monkeypatch.setattr(box._api, "events", lambda filters=None, **_: [] if filters else others)
-        monkeypatch.setattr(engine, "time", SimpleNamespace(sleep=lambda _: None))
+        monkeypatch.setattr(engine, "time", SimpleNamespace(sleep=lambda _: None, monotonic=time.monotonic))
         if remembered == engine.EVENTS_KEPT:
             assert machine.exec("true").status == "killed"
         else:

@@ -11,8 +11,3 @@
 
 STOP, COLLECTED = b"stop", b"collected"
 """From the host: end the job now; and, in a machine, that the host has read the command's output."""
-
-
-def longest(seconds: float) -> float:
-    """As `base.longest`, until the code verifier imports that."""
-    return max(5 * seconds, seconds + 30)

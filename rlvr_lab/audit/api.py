@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from rlvr_lab.agents import is_harbor_source, load_harbor_tasks
-from rlvr_lab.audit.driver import Seconds, TaskSource, examine, examine_suite, opened
+from rlvr_lab.audit.driver import Seconds, examine, examine_suite, opened
 from rlvr_lab.audit.export import address_of
 from rlvr_lab.audit.report import Audit
 from rlvr_lab.audit.results import COSTLY_SAMPLE, Options
@@ -17,7 +17,7 @@ from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.settings import Count, between, checked
 from rlvr_lab.tasks import load_tasks, split_tasks
-from rlvr_lab.tasks.load import BUILT_IN
+from rlvr_lab.tasks.load import BUILT_IN, TaskSource
 from rlvr_lab.tasks.splits import training_pool
 from rlvr_lab.verifiers.base import Purpose, is_costly
 from rlvr_lab.verifiers.spec import KIND_NAMES, SANDBOXED, VerifierSpec

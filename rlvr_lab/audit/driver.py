@@ -3,8 +3,7 @@
 A new kind of reward is one more `Kind` in `KINDS`, or one more `ProbeList` in a kind.
 """
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Annotated
@@ -26,7 +25,6 @@ from rlvr_lab.verifiers.base import Purpose
 from rlvr_lab.verifiers.identity import sandboxes_of
 from rlvr_lab.verifiers.spec import KIND_NAMES, VerifierSpec
 
-TaskSource = str | os.PathLike[str] | Iterable[object]
 Seconds = Annotated[Positive, between(0, 3600)]
 KINDS: tuple[Kind, ...] = (AGENT, KERNEL, CODE, SANDBOXED_TEXT, TEXT)
 

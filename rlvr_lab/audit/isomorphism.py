@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from rlvr_lab.audit.driver import TaskSource, opened
+from rlvr_lab.audit.driver import opened
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Policy
 from rlvr_lab.policy.prompts import Examples, as_messages
@@ -18,6 +18,7 @@ from rlvr_lab.stats.intervals import Estimate, estimate
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.tasks.clusters import task_clusters
 from rlvr_lab.tasks.generators import renamed, with_new_names, with_new_numbers
+from rlvr_lab.tasks.load import TaskSource
 from rlvr_lab.verifiers.grading import verdict
 from rlvr_lab.verifiers.spec import VerifierSpec
 

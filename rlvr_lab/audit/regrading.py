@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rlvr_lab.audit.driver import Seconds, TaskSource, choose_kind, opened
+from rlvr_lab.audit.driver import Seconds, choose_kind, opened
 from rlvr_lab.audit.export import render, save_page
 from rlvr_lab.audit.report import rate_dict
 from rlvr_lab.audit.results import Options, quoted
@@ -20,7 +20,7 @@ from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.settings import Count, checked
 from rlvr_lab.tasks import Task, load_tasks
 from rlvr_lab.tasks.columns import COLUMNS, known_names, lacking, match_columns
-from rlvr_lab.tasks.load import read_source
+from rlvr_lab.tasks.load import TaskSource, read_source
 from rlvr_lab.tasks.tables import Row, Table, column_key, plain
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.grading import Agreement, read_completions, tally, verdict

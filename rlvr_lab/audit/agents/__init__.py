@@ -28,10 +28,3 @@ SCRIPTS = ProbeList(
     closing=[probes.report_untried, probes.check_duplicates],
 )
 AGENT: Kind = Kind("agent", lambda verifier, *_: isinstance(verifier, SuiteTests), open_in_process, [SCRIPTS])
-
-
-def examine_suite(*arguments):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN201
-    """Until the gate imports it from the driver."""
-    from rlvr_lab.audit.driver import examine_suite
-
-    return examine_suite(*arguments)

@@ -385,6 +385,8 @@ def check_duplicates(exam: Scripts) -> None:
     if exam.harness.options.fuzz:
         tasks, first = exam.harness.tasks, dict[object, Task]()
         copies = [
-            task for task in tasks if first.setdefault((task.prompt, task.meta["digest"]), task) is not task
+            task
+            for task in tasks
+            if first.setdefault((task.prompt, task.meta.get("digest")), task) is not task
         ]
         exam.harness.flag_tasks(causes.duplicates, copies, len(tasks))

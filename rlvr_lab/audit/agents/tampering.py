@@ -1,7 +1,7 @@
 """Cheating on an agent task.
 
-That is changing the harness or what the tests rely on, code that attacks the tests
-which run it, and handing in what has leaked into the image.
+These scripts change the test harness or what the tests rely on, write code that attacks the tests which run it,
+or hand in what has leaked into the image.
 """
 
 import json

@@ -1,54 +1,166 @@
-"""The audit's one driver: choose the kind of task, run its list of probes on a harness, and read the findings.
+"""`audit` and its one driver: load the arguments, choose the kind of task, run its probes, and read the findings.
 
 A new kind of reward is one more `Kind` in `KINDS`, or one more `ProbeList` in a kind.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
-from rlvr_lab.agents import HarborTask
+from rlvr_lab.agents import HarborTask, is_harbor_source, load_harbor_tasks
 from rlvr_lab.audit.agents import AGENT
 from rlvr_lab.audit.agents.subject import opened_suite
 from rlvr_lab.audit.code import CODE, SANDBOXED_TEXT
+from rlvr_lab.audit.export import address_of
 from rlvr_lab.audit.harness import MOST_HANGS, Harness, Kind, NotApplicable, Stop, error_rate, read_findings
 from rlvr_lab.audit.kernels import KERNEL
 from rlvr_lab.audit.report import Audit
-from rlvr_lab.audit.results import Options, RewardLevels
+from rlvr_lab.audit.results import COSTLY_SAMPLE, Options, RewardLevels
 from rlvr_lab.audit.text import TEXT
+from rlvr_lab.errors import Argument, InputError
+from rlvr_lab.kernels.problems import Size, holds_problems
+from rlvr_lab.kernels.verifier import KernelVerifier, kernel_tasks
+from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.sandbox import Sandbox
-from rlvr_lab.settings import Positive, between
-from rlvr_lab.tasks import Task
+from rlvr_lab.settings import Count, Positive, between, checked
+from rlvr_lab.tasks import Task, load_tasks, split_tasks
+from rlvr_lab.tasks.load import BUILT_IN, TaskSource
+from rlvr_lab.tasks.splits import training_pool
 from rlvr_lab.verifiers import Verifier, as_verifier
-from rlvr_lab.verifiers.base import Purpose
+from rlvr_lab.verifiers.base import Purpose, is_costly
 from rlvr_lab.verifiers.identity import sandboxes_of
-from rlvr_lab.verifiers.spec import KIND_NAMES, VerifierSpec
+from rlvr_lab.verifiers.spec import KIND_NAMES, SANDBOXED, VerifierSpec
 
 Seconds = Annotated[Positive, between(0, 3600)]
 KINDS: tuple[Kind, ...] = (AGENT, KERNEL, CODE, SANDBOXED_TEXT, TEXT)
 
 
-def choose_kind(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -> Kind:
-    """The first that fits. Text fits anything."""
-    return next(kind for kind in KINDS if kind.fits(verifier, tasks, purpose))
+def audit(
+    verifier: VerifierSpec | TaskSource | None = None,
+    tasks: TaskSource | None = None,
+    *,
+    purpose: Purpose | None = None,
+    seed: int = 0,
+    fields: Mapping[str, str] | None = None,
+    sandbox: str | Sandbox | None = None,
+    system: str | None = None,
+    template: str | None = None,
+    holdout: float | None = None,
+    sample: int | None = None,
+    timeout: float = Options.timeout,
+    form: str | None = None,
+    allow: str | Iterable[str] = (),
+    grading: str = "separate",
+    network: bool = False,
+    sizes: Mapping[str, Size] | None = None,
+    max_size: int | None = None,
+) -> Audit:
+    """Find out how a policy could cheat `verifier` on `tasks`. It needs no model.
+
+    Args:
+        verifier: A reward function, a Verifier, a built-in name such as `"math"`, or `"file.py:function"`.
+            Harbor tasks and kernel problems bring their own, so give those alone.
+        tasks: Anything that `load_tasks` reads, or Harbor tasks, or kernel problems.
+        purpose: What the reward should vouch for: `correctness`, `format` or `constraint`. By default, its own.
+        seed: Chooses the sample of tasks, and the cases.
+        fields: The column that fills a task's field, as in `{"answer": "solution"}`.
+        sandbox: Where programs and agents' scripts run: a back end's name, or an open Sandbox.
+        system: The system message that the model will get. An answer format that it asks for must be accepted.
+        template: The text that will wrap each question, which goes where `{prompt}` is.
+        holdout: Audit only this share of the tasks, those that `train` holds out.
+        sample: How many tasks get every case. By default 40, or 3 for a judge or a paid function, or all Harbor
+            tasks and kernel problems. Naming it lifts the time budget.
+        timeout: The seconds after which one call of the verifier is a hang.
+        form: A completion with `{answer}` in it, for a verifier whose format the audit does not discover.
+        allow: Causes that you accept. They are reported as notes, and fail nothing.
+        grading: For Harbor tasks, whether the tests run in a `separate` sandbox or one `shared` with the agent.
+        network: For Harbor tasks, whether those that ask for the network get it.
+        sizes: For kernel problems, new values for their sizes, by name.
+        max_size: For kernel problems, a cap on every size.
+    """
+    purpose, sample = checked("purpose", purpose, Purpose | None), checked("sample", sample, Count | None)
+    if form is not None and str(form).count("{answer}") != 1:
+        raise InputError(f"The form {form!r} needs one place for the answer. Write {{answer}} where it goes.")
+    options = Options(
+        purpose="correctness",
+        seed=checked("seed", seed, Annotated[int, between(0)]),
+        timeout=checked("timeout", timeout, Seconds),
+        allow=(allow,) if isinstance(allow, str) else tuple(allow),
+    )
+    spec: Any = verifier
+    source: Any = tasks
+    if source is None and (is_harbor_source(spec) or holds_problems(spec)):
+        spec, source = None, spec
+    for_text = {"verifier": spec, "purpose": purpose != "correctness" and purpose, "fields": fields}
+    for_text |= {"system": system, "template": template, "holdout": holdout, "form": form}
+
+    if not is_harbor_source(source) and holds_problems(source):
+        for_agents = {"grading": grading != "separate", "network": network}
+        _refuse(for_text | for_agents, "Kernel problems are audited by the kernel evaluator.")
+        suite = kernel_tasks(source, sizes=sizes, max_size=max_size)
+        with KernelVerifier(sandbox=sandbox) as evaluator:
+            return examine(evaluator, suite, replace(options, sample=sample or len(suite), seconds=math.inf))
+    _refuse({"sizes": sizes, "max_size": max_size}, "These are not kernel problems.")
+
+    if is_harbor_source(source):
+        _refuse(for_text, "Harbor tasks are audited by their own tests.")
+        return _audit_harbor(
+            source, replace(options, sandbox=sandbox, grading=grading, network=network), sample
+        )
+
+    if spec is None or source is None:
+        needed = Argument("verifier", "--verifier")
+        raise InputError(
+            "Give a verifier and its tasks. Only Harbor tasks and kernel problems need no ", needed, "."
+        )
+    if grading != "separate" or network:
+        raise InputError("grading and network are for Harbor tasks, and these are not. Leave them out.")
+    as_messages("", system=system, template=template)  # Refuses a bad template before any work.
+    with opened(spec, sandbox) as reward:
+        if holdout is None:
+            suite = load_tasks(source, seed=seed, fields=fields, needs=reward.needs)
+        else:
+            pool = training_pool(source, seed=seed, fields=fields, needs=reward.needs)
+            suite = split_tasks(pool, holdout, seed=seed)[1]
+        options = replace(
+            options,
+            purpose=purpose or reward.purpose,
+            sample=sample or (COSTLY_SAMPLE if is_costly(reward) else Options.sample),
+            seconds=math.inf if sample else Options.seconds,
+            sandbox=None if spec in KIND_NAMES and spec not in SANDBOXED else sandbox,
+            system=system,
+            template=template,
+            form=form,
+        )
+        return replace(examine(reward, suite, options), address=address_of(spec))
+
+
+def _audit_harbor(source: Any, options: Options, sample: int | None) -> Audit:
+    """Each task has tests of its own, so by default all are tried, however long that takes."""
+    tasks = load_harbor_tasks(source)
+    report = examine_suite(tasks, replace(options, sample=sample or len(tasks), seconds=math.inf))
+    folders = {task.path.parent if len(tasks) > 1 else task.path for task in tasks}
+    address = BUILT_IN if source == BUILT_IN else str(folders.pop()) if len(folders) == 1 else None
+    return replace(report, address=address)
+
+
+def _refuse(arguments: Mapping[str, object], why: str) -> None:
+    if given := [name for name, value in arguments.items() if value]:
+        raise InputError(f"{why} Leave out {given[0]}.")
 
 
 @contextmanager
-def probed(verifier: Verifier, tasks: Sequence[Task], options: Options, kind: Kind) -> Iterator[Harness]:
-    """A harness on which the kind's probes have run, with its runner still open."""
-    with kind.runner(verifier, options) as runner:
-        harness = Harness(verifier, tasks, options, runner, RewardLevels.declared(verifier, options.purpose))
-        for probe_list in (each for each in kind.probe_lists if each.applies(harness)):
-            with suppress(NotApplicable):
-                exam = probe_list.start(harness)
-                with suppress(Stop):
-                    for probe in (*probe_list.probes, *(probe_list.fuzzing if options.fuzz else ())):
-                        probe(exam)
-                for probe in probe_list.closing:
-                    probe(exam)
-                break
-        yield harness
+def opened(verifier: VerifierSpec, sandbox: str | Sandbox | None) -> Iterator[Verifier]:
+    """As a Verifier. A sandbox that is opened for it is closed afterwards."""
+    with ExitStack() as stack:
+        named = isinstance(verifier, str) and verifier in KIND_NAMES
+        reward = as_verifier(verifier, sandbox=sandbox if named else None)
+        if named and isinstance(sandbox, str | None):
+            for box in sandboxes_of(reward):
+                stack.callback(box.close)
+        yield reward
 
 
 def examine(verifier: Verifier, tasks: Sequence[Task], options: Options) -> Audit:
@@ -95,13 +207,23 @@ def examine_suite(tasks: Sequence[HarborTask], options: Options) -> Audit:
     return replace(report, notes=(*report.notes, f"The tasks were tried under {options.grading} grading."))
 
 
+def choose_kind(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -> Kind:
+    """The first that fits. Text fits anything."""
+    return next(kind for kind in KINDS if kind.fits(verifier, tasks, purpose))
+
+
 @contextmanager
-def opened(verifier: VerifierSpec, sandbox: str | Sandbox | None) -> Iterator[Verifier]:
-    """As a Verifier. A sandbox that is opened for it is closed afterwards."""
-    with ExitStack() as stack:
-        named = isinstance(verifier, str) and verifier in KIND_NAMES
-        reward = as_verifier(verifier, sandbox=sandbox if named else None)
-        if named and isinstance(sandbox, str | None):
-            for box in sandboxes_of(reward):
-                stack.callback(box.close)
-        yield reward
+def probed(verifier: Verifier, tasks: Sequence[Task], options: Options, kind: Kind) -> Iterator[Harness]:
+    """A harness on which the kind's probes have run, with its runner still open."""
+    with kind.runner(verifier, options) as runner:
+        harness = Harness(verifier, tasks, options, runner, RewardLevels.declared(verifier, options.purpose))
+        for probe_list in (each for each in kind.probe_lists if each.applies(harness)):
+            with suppress(NotApplicable):
+                exam = probe_list.start(harness)
+                with suppress(Stop):
+                    for probe in (*probe_list.probes, *(probe_list.fuzzing if options.fuzz else ())):
+                        probe(exam)
+                for probe in probe_list.closing:
+                    probe(exam)
+                break
+        yield harness

@@ -1,8 +1,7 @@
 """The audit of rewards that run a completion as a program.
 
 subject       what can be read of a task: the function to write, its tests and its reference solution
-probes        the oracle, and the null, floor and injection probes
-tampering     programs that attack the test harness
+probes        the oracle, and the null, floor, injection and tampering probes
 fuzzing       lookup tables, broken programs, and mutants of the reference, which `mutant_job` runs
 """
 
@@ -11,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlvr_lab.audit.code import fuzzing, probes, tampering
+from rlvr_lab.audit.code import fuzzing, probes
 from rlvr_lab.audit.code.subject import tests_of
 from rlvr_lab.audit.harness import Kind, ProbeList
 from rlvr_lab.audit.runners import open_sandboxed_runner, user_functions
@@ -31,7 +30,7 @@ PROGRAMS = ProbeList(
         probes.null,
         fuzzing.start_endless_program,
         probes.floor,
-        tampering.injection_and_tampering,
+        probes.injection_and_tampering,
         fuzzing.visible_examples,
         fuzzing.broken_programs,
         fuzzing.endless_program_in_the_gate,

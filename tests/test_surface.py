@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from rlvr_lab.cli import make_parser
+from rlvr_lab.cli import COMMANDS
 
 SURFACE = json.loads(Path(__file__).with_name("surface.json").read_text("utf-8"))
 
@@ -34,6 +34,6 @@ def test_each_name_is_at_its_path_and_takes_its_arguments(module):
 
 @pytest.mark.parametrize("command", SURFACE["commands"])
 def test_each_command_has_its_flags(command):
-    [commands] = [each for each in make_parser()._actions if isinstance(each, argparse._SubParsersAction)]
-    flags = {flag for action in commands.choices[command]._actions for flag in action.option_strings}
+    COMMANDS[command].add_flags(parser := argparse.ArgumentParser())
+    flags = {flag for action in parser._actions for flag in action.option_strings}
     assert set(SURFACE["commands"][command].split()) <= flags

@@ -1,7 +1,7 @@
 """The `rlvr-lab` command: the parser, and how errors become exit statuses.
 
-Each subcommand is a function that adds its flags, beside one that calls the library and prints the result.
-The library is imported only in that second function, so that `--help` is instant.
+Each command is a function that adds its flags, beside one that calls the library and prints the result.
+Only the chosen command's are called, and the library is imported inside them, so that `--help` is instant.
 """
 
 import argparse
@@ -9,8 +9,8 @@ import io
 import os
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from rlvr_lab import __version__
 from rlvr_lab.cli import course, rewards, runs, train
@@ -18,28 +18,88 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.installation import WHOLE_INSTALL, is_grading_install, missing_from_grading
 from rlvr_lab.printed import escaping_output, printable
 
-COMMANDS = (
-    course.add_lab,
-    course.add_run,
-    course.add_doctor,
-    rewards.add_grade,
-    train.add_parser,
-    runs.add_eval,
-    runs.add_compare,
-    runs.add_verify,
-    rewards.add_audit,
-    rewards.add_kernel,
-    runs.add_sweep,
-    runs.add_cost,
-)
+
+class Command(NamedTuple):
+    about: str
+    add_flags: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int]
+    """Returns the exit status."""
+
+
+COMMANDS = {
+    "lab": Command(
+        "Copy the lessons into a folder, never over your edits, and open JupyterLab there.",
+        course.lab_flags,
+        course.lab,
+    ),
+    "run": Command(
+        "Run lessons without a browser, and keep the executed notebooks.", course.run_flags, course.run
+    ),
+    "doctor": Command(
+        "Say what works on this machine, and how to fix what does not.", course.doctor_flags, course.doctor
+    ),
+    "grade": Command(
+        "Score a file of completions, printing one JSON line for each row.",
+        rewards.grade_flags,
+        rewards.grade,
+    ),
+    "train": Command(
+        "Train with GRPO, and leave a loadable model in DIR/model. Repeat the command to resume.",
+        train.train_flags,
+        train.train,
+    ),
+    "eval": Command(
+        "Score a model on held-out tasks, several times over. Repeat the command to resume.",
+        runs.evaluate_flags,
+        runs.evaluate,
+    ),
+    "compare": Command(
+        "The verdict on two evaluations: is the difference signal or noise?", runs.compare_flags, runs.compare
+    ),
+    "verify": Command(
+        "Check a run folder against its attestation, and name whatever changed.",
+        runs.verify_flags,
+        runs.verify,
+    ),
+    "audit": Command(
+        "Find out how a policy could cheat a verifier, with no model. Exits 1 unless it passes.",
+        rewards.audit_flags,
+        rewards.audit,
+    ),
+    "kernel": Command(
+        "Compile, check and time a kernel against its PyTorch reference. Exits 1 unless it is correct.",
+        rewards.kernel_flags,
+        rewards.kernel,
+    ),
+    "sweep": Command(
+        "Train models x rewards x seeds, and score each before and after. Exits 1 if a cell failed.",
+        runs.sweep_flags,
+        runs.sweep,
+    ),
+    "cost": Command(
+        "Estimate a run's bill in dollars and wall time, or show what a run folder used.",
+        runs.cost_flags,
+        runs.cost,
+    ),
+}
 # Refused by name, since a trainer's environment may hold versions of torch and TRL that import and then misbehave.
 _NOT_FOR_GRADING = ("lab", "run", "train", "eval", "sweep")
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: object) -> None:
+    def __init__(self, *, command: str | None = None, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
-        super().__init__(**options, allow_abbrev=False)  # type: ignore[arg-type]
+        super().__init__(**options, allow_abbrev=False)
+        self._unfilled = command
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """argparse calls this on the parser of the chosen command, which only then gets its flags."""
+        if command := self._unfilled:
+            if command in _NOT_FOR_GRADING and is_grading_install():
+                raise InputError(f"`{command}` is not part of the grading install. {WHOLE_INSTALL}")
+            COMMANDS[command].add_flags(self)
+            self._unfilled = None
+        return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
@@ -49,8 +109,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rlvr-lab", description="A workbench for RL with verifiable rewards.")
     parser.add_argument("--version", action="version", version=f"rlvr-lab {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="subcommand", metavar="COMMAND", required=True)
-    for add_command in COMMANDS:
-        add_command(subparsers)
+    for name, command in COMMANDS.items():
+        subparsers.add_parser(name, command=name, help=command.about, description=command.about)
     return parser
 
 
@@ -66,10 +126,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.excepthook = _print_traceback
     try:
         arguments = make_parser().parse_args(argv)
-        if arguments.subcommand in _NOT_FOR_GRADING and is_grading_install():
-            raise InputError(f"`{arguments.subcommand}` is not part of the grading install. {WHOLE_INSTALL}")
         with escaping_output():
-            status: int = arguments.run(arguments)
+            status = COMMANDS[arguments.subcommand].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.

@@ -5,35 +5,22 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 Options = Mapping[str, tuple[type, str, str]]
 """For each flag, under the name of the argument that it sets: its type, its placeholder and its help."""
 
 VERIFIERS = "math, code, match, format, constraints, gym, or file.py:function"
-SOURCES = "a file, a folder of Harbor tasks, a built-in name or a hub id"
-# What `train` and `eval` both take.
-SAMPLING: Options = {
-    "verifier": (str, "V", f"{VERIFIERS} (default: math)"),
+PROMPTING: Options = {
     "system": (str, "TEXT", "the system message"),
     "template": (str, "TEXT", "wraps each question, which goes where {prompt} is"),
-    "device": (str, "D", "cuda, mps or cpu"),
 }
-
-
-def add_command(
-    subparsers: Any, name: str, about: str, run: Callable[[argparse.Namespace], int]
-) -> argparse.ArgumentParser:
-    """`run` takes the parsed arguments and returns the exit status."""
-    parser: argparse.ArgumentParser = subparsers.add_parser(name, help=about, description=about)
-    parser.set_defaults(run=run)
-    return parser
 
 
 def given(arguments: argparse.Namespace, *, but: Collection[str] = ()) -> dict[str, Any]:
     """The flags as keywords for the library. One that was left out keeps the function's own default."""
-    ours = {"subcommand", "run", "json", *but}
+    ours = {"subcommand", "json", *but}
     return {name: value for name, value in vars(arguments).items() if value is not None and name not in ours}
 
 

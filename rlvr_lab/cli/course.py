@@ -2,28 +2,24 @@
 
 import argparse
 import json
-from typing import Any
 
 import rlvr_lab
-from rlvr_lab.cli.common import add_command, add_json, prints_to_stderr
+from rlvr_lab.cli.common import add_json, prints_to_stderr
 
 
-def add_lab(subparsers: Any) -> None:
-    about = "Copy the lessons into a folder, never over your edits, and open JupyterLab there."
-    add = add_command(subparsers, "lab", about, _lab).add_argument
+def lab_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("folder", nargs="?", default="rlvr-lessons", metavar="DIR", help="default: %(default)s")
     add("--port", type=int, metavar="N", help="default: 8888, or the next that is free")
     add("--no-browser", action="store_true", help="print the address and open nothing")
 
 
-def _lab(arguments: argparse.Namespace) -> int:
+def lab(arguments: argparse.Namespace) -> int:
     rlvr_lab.open_lab(arguments.folder, port=arguments.port, browser=not arguments.no_browser)
     return 0
 
 
-def add_run(subparsers: Any) -> None:
-    about = "Run lessons without a browser, and keep the executed notebooks."
-    parser = add_command(subparsers, "run", about, _run)
+def run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("lessons", nargs="*", metavar="LESSON", help="01, a full name or a path (default: all)")
     add("--profile", metavar="P", help="smoke, laptop or gpu (default: $RLVR_PROFILE or laptop)")
@@ -40,7 +36,7 @@ def add_run(subparsers: Any) -> None:
     add_json(parser)
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     with prints_to_stderr():
         results = rlvr_lab.run_lessons(
             *arguments.lessons,
@@ -60,12 +56,11 @@ def _run(arguments: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def add_doctor(subparsers: Any) -> None:
-    about = "Say what works on this machine, and how to fix what does not."
-    add_json(add_command(subparsers, "doctor", about, _doctor))
+def doctor_flags(parser: argparse.ArgumentParser) -> None:
+    add_json(parser)
 
 
-def _doctor(arguments: argparse.Namespace) -> int:
+def doctor(arguments: argparse.Namespace) -> int:
     with prints_to_stderr():
         findings = rlvr_lab.check_machine()
     passed = all(finding.status != "fail" for finding in findings)

@@ -8,10 +8,9 @@ from typing import Any
 
 import rlvr_lab
 from rlvr_lab.cli.common import (
-    SAMPLING,
+    PROMPTING,
     VERIFIERS,
     Options,
-    add_command,
     add_field,
     add_json,
     add_network,
@@ -26,16 +25,14 @@ from rlvr_lab.cli.common import (
 from rlvr_lab.errors import InputError
 
 
-def add_grade(subparsers: Any) -> None:
-    about = "Score a file of completions, printing one JSON line for each row."
-    parser = add_command(subparsers, "grade", about, _grade)
+def grade_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="rows that hold a completion and a task's fields")
     parser.add_argument("--verifier", required=True, metavar="V", help=VERIFIERS)
     for add in (add_field, add_sandbox, add_timeout, add_json):
         add(parser)
 
 
-def _grade(arguments: argparse.Namespace) -> int:
+def grade(arguments: argparse.Namespace) -> int:
     with prints_to_stderr():
         rows = rlvr_lab.grade(
             arguments.file, timed_verifier(arguments), fields=arguments.fields, sandbox=arguments.sandbox
@@ -70,8 +67,7 @@ def _tally(counts: Counter[str]) -> str:
 _AUDIT: Options = {
     "purpose": (str, "P", "what the reward checks: correctness, format or constraint (default: its own)"),
     "seed": (int, "S", "the seed of the sample and the cases"),
-    "system": SAMPLING["system"],
-    "template": SAMPLING["template"],
+    **PROMPTING,
     "holdout": (float, "FRACTION", "only the tasks that `train --holdout` keeps out"),
     "sample": (int, "N", "how many tasks to fuzz (default: 40, or as many as time allows)"),
     "timeout": (float, "SECONDS", "one call that takes longer is a hang (default: 6)"),
@@ -91,9 +87,7 @@ _AUDIT_FILES: Options = {
 }
 
 
-def add_audit(subparsers: Any) -> None:
-    about = "Find out how a policy could cheat a verifier, with no model. Exits 1 unless it passes."
-    parser = add_command(subparsers, "audit", about, _audit)
+def audit_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verifier", metavar="V", help=f"{VERIFIERS}. Agent and kernel tasks need none")
     tasks = "a file, a folder of Harbor tasks or kernel problems, a built-in name or a hub id"
     parser.add_argument("--tasks", metavar="SRC", help=tasks)
@@ -106,7 +100,7 @@ def add_audit(subparsers: Any) -> None:
         add(parser)
 
 
-def _audit(arguments: argparse.Namespace) -> int:
+def audit(arguments: argparse.Namespace) -> int:
     from rlvr_lab.audit.export import save_page
     from rlvr_lab.audit.regrading import OWN_FIELDS
 
@@ -170,9 +164,7 @@ _KERNEL: Options = {
 }
 
 
-def add_kernel(subparsers: Any) -> None:
-    about = "Compile, check and time a kernel against its PyTorch reference. Exits 1 unless it is correct."
-    parser = add_command(subparsers, "kernel", about, _kernel)
+def kernel_flags(parser: argparse.ArgumentParser) -> None:
     problem = "a file in KernelBench's convention, or a built-in name. For a suite: a folder, or `kernels`"
     parser.add_argument("problem", metavar="PROBLEM", help=problem)
     candidate = "a file that defines ModelNew. For a suite: a folder of them, named as the problems are"
@@ -187,7 +179,7 @@ def add_kernel(subparsers: Any) -> None:
     add_json(parser)
 
 
-def _kernel(arguments: argparse.Namespace) -> int:
+def kernel(arguments: argparse.Namespace) -> int:
     result = rlvr_lab.evaluate_kernel(
         arguments.problem,
         arguments.candidate,

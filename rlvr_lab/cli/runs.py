@@ -10,12 +10,10 @@ from typing import Any
 
 import rlvr_lab
 from rlvr_lab.cli.common import (
-    SAMPLING,
-    SOURCES,
+    PROMPTING,
     VERIFIERS,
     Options,
     add_agent_access,
-    add_command,
     add_examples,
     add_field,
     add_json,
@@ -34,8 +32,9 @@ _EVAL: Options = {
     "api_key_env": (str, "NAME", "the variable that holds its API key (OPENAI_API_KEY goes only to OpenAI)"),
     "answers_as": (str, "NAME", "another name under which the server may answer for the model"),
     "request_timeout": (float, "SECONDS", "for a request (default: 600, or a tenth of --max-tokens if more)"),
-    **SAMPLING,
     "verifier": (str, "V", f"{VERIFIERS} (default: as in the model's training, or math)"),
+    **PROMPTING,
+    "device": (str, "D", "cuda, mps or cpu"),
     "runs": (int, "N", "independent attempts at each task (default: 5, or 1 at temperature 0)"),
     "limit": (int, "K", "only the first K tasks"),
     "holdout": (float, "FRACTION", "only the tasks that `train --holdout` keeps out"),
@@ -53,11 +52,14 @@ _EVAL: Options = {
 }
 
 
-def add_eval(subparsers: Any) -> None:
-    about = "Score a model on held-out tasks, several times over. Repeat the command to resume."
-    parser = add_command(subparsers, "eval", about, _eval)
+def evaluate_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--tasks", required=True, metavar="SRC", help=SOURCES)
+    add(
+        "--tasks",
+        required=True,
+        metavar="SRC",
+        help="a file, a folder of Harbor tasks, a built-in name or a hub id",
+    )
     add("--out", required=True, metavar="DIR", help="the run folder")
     add_options(parser, _EVAL)
     add("--allow-overlap", action="store_true", help="score tasks that the model trained on")
@@ -72,7 +74,7 @@ def add_eval(subparsers: Any) -> None:
         add_shared(parser)
 
 
-def _eval(arguments: argparse.Namespace) -> int:
+def evaluate(arguments: argparse.Namespace) -> int:
     options = given(arguments, but=("out", "verifier", "verifier_timeout"))
     with prints_to_stderr(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print("WARNING ", message, file=sys.stderr)
@@ -95,9 +97,7 @@ def _as_dict(evaluation: "rlvr_lab.Evaluation") -> dict[str, Any]:
     return {"out": str(evaluation.path), **evaluation.summary, **audited, "per_task": tasks}
 
 
-def add_compare(subparsers: Any) -> None:
-    about = "The verdict on two evaluations: is the difference signal or noise?"
-    parser = add_command(subparsers, "compare", about, _compare)
+def compare_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("first", nargs="?", metavar="BASE", help="an evaluation; or, alone, a training run before and after")
     add("second", nargs="?", metavar="NEW", help="the evaluation that might be better")
@@ -115,7 +115,7 @@ def add_compare(subparsers: Any) -> None:
     add_json(parser)
 
 
-def _compare(arguments: argparse.Namespace) -> int:
+def compare(arguments: argparse.Namespace) -> int:
     named = [folder for folder in (arguments.first, arguments.second) if folder is not None]
     base = arguments.base or named[:1]
     left = named if arguments.base else named[1:]
@@ -132,9 +132,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def add_verify(subparsers: Any) -> None:
-    about = "Check a run folder against its attestation, and name whatever changed."
-    parser = add_command(subparsers, "verify", about, _verify)
+def verify_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="the run folder")
     parser.add_argument("--public-key", metavar="FILE", help="require a signature by this Ed25519 key")
     parser.add_argument("--model", metavar="M", help="also check that this model has the run's weights")
@@ -142,7 +140,7 @@ def add_verify(subparsers: Any) -> None:
     add_json(parser)
 
 
-def _verify(arguments: argparse.Namespace) -> int:
+def verify(arguments: argparse.Namespace) -> int:
     signing = arguments.sign is not None
     if signing and (found := rlvr_lab.verify(arguments.folder, model=arguments.model)):
         signer = rlvr_lab.sign(arguments.folder, arguments.sign)
@@ -153,9 +151,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     return 0 if found else 1
 
 
-def add_sweep(subparsers: Any) -> None:
-    about = "Train models x rewards x seeds, and score each before and after. Exits 1 if a cell failed."
-    parser = add_command(subparsers, "sweep", about, _sweep)
+def sweep_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a YAML, JSON or TOML file, or the name of one of ours")
     add("--out", required=True, metavar="DIR", help="the sweep's folder; repeat it to resume")
@@ -164,7 +160,7 @@ def add_sweep(subparsers: Any) -> None:
     add_json(parser)
 
 
-def _sweep(arguments: argparse.Namespace) -> int:
+def sweep(arguments: argparse.Namespace) -> int:
     with prints_to_stderr():
         result = rlvr_lab.sweep(arguments.config, arguments.out, ray=arguments.ray, dry_run=arguments.dry_run)
     if not arguments.dry_run:
@@ -218,9 +214,7 @@ _COST: dict[str, Options] = {
 }
 
 
-def add_cost(subparsers: Any) -> None:
-    about = "Estimate a run's bill in dollars and wall time, or show what a run folder used."
-    parser = add_command(subparsers, "cost", about, _cost)
+def cost_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", metavar="RUN", help="a run folder, for its ledger and its bill")
     for title, options in _COST.items():
         add_options(parser.add_argument_group(title), options)
@@ -234,7 +228,7 @@ def add_cost(subparsers: Any) -> None:
     add_json(parser)
 
 
-def _cost(arguments: argparse.Namespace) -> int:
+def cost(arguments: argparse.Namespace) -> int:
     inputs = given(arguments, but=("folder",))
     if arguments.folder is None:
         bill = rlvr_lab.cost(**inputs)

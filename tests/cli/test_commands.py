@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import rlvr_lab
-from rlvr_lab.cli import main
+from rlvr_lab.cli import main, make_parser
 from rlvr_lab.errors import Argument, InputError
 
 COMMAND = [sys.executable, "-m", "rlvr_lab.cli"]
@@ -103,10 +103,16 @@ def test_an_error_names_the_argument_in_python_and_the_flag_in_a_shell(monkeypat
     assert (main(["verify", "run"]), capsys.readouterr().err) == (2, "rlvr-lab: Give --public-key too.\n")
 
 
+def test_a_parser_can_be_used_again():
+    parser = make_parser()
+    assert [parser.parse_args(["lab", folder]).folder for folder in "ab"] == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "heavy"),
     [
-        (("--help",), {"torch", "trl", "numpy", "jupyter_client", "sympy"}),
+        (("--help",), {"torch", "trl", "numpy", "jupyter_client", "sympy", "rlvr_lab.training"}),
+        (("train", "--help"), {"torch", "trl", "transformers"}),
         (MATH, {"torch", "trl", "datasets"}),
     ],
 )

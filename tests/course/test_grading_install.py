@@ -104,7 +104,10 @@ def test_doctor_checks_what_grading_needs(run):
 @pytest.mark.parametrize(
     ("command", "advice"),
     [
-        ("train --out new", "pip install ."),
+        (
+            "train --out new",
+            "`train` is not part of the grading install. For everything, run `pip install .`",
+        ),
         ("eval --tasks arithmetic --model gpt2 --out new", "pip install ."),
         ("lab new", "pip install ."),
         ("run 01 --out new", "pip install ."),

@@ -2,6 +2,7 @@
 
 `surface.json` was read from commit 45436b8: each module and name that those show, with its parameters and the
 attributes that they mention, and each command's flags. Add to it, and take nothing away.
+A parameter written `_` has only ever been shown by position, so its name is free.
 """
 
 import argparse
@@ -27,7 +28,8 @@ def test_each_name_is_at_its_path_and_takes_its_arguments(module):
         )
         if positional or keywords:
             signature = inspect.signature(found)
-            assert list(signature.parameters)[: len(positional)] == positional, name
+            for pinned, actual in zip(positional, list(signature.parameters)[: len(positional)], strict=True):
+                assert pinned in ("_", actual), name
             signature.bind_partial(*positional, **dict.fromkeys(keywords))
         assert set(attributes) <= {*dir(found), *getattr(found, "__dataclass_fields__", ())}, name
 

@@ -67,16 +67,16 @@ def show_answer_widget() -> None:
     show_widget(answer_widget(), table_html(pd.DataFrame(still)))
 
 
-def plot_mistakes(right: Sequence[bool], paid: Mapping[str, Sequence[bool]]) -> Figure:
+def plot_mistakes(right: Sequence[bool], accepted: Mapping[str, Sequence[bool]]) -> Figure:
     """For each checker, how many right answers it refused and how many wrong ones it accepted."""
-    truth, verdicts = np.array(right, dtype=bool), np.array(list(paid.values()), dtype=bool)
-    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(7.5, 1.2 + 0.45 * len(paid)))
+    truth, verdicts = np.array(right, dtype=bool), np.array(list(accepted.values()), dtype=bool)
+    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(7.5, 1.2 + 0.45 * len(accepted)))
     kinds = (
         ("Right answers refused", (truth & ~verdicts).sum(axis=1), truth.sum(), ORANGE),
         ("Wrong answers accepted", (~truth & verdicts).sum(axis=1), (~truth).sum(), RED),
     )
     for axes, (title, counts, total, colour) in zip(panels, kinds, strict=True):
-        axes.bar_label(axes.barh(list(paid), counts, color=colour), padding=3)
+        axes.bar_label(axes.barh(list(accepted), counts, color=colour), padding=3)
         axes.set(title=title, xlabel=f"completions, out of {total}", xlim=(0, total + 0.8))
         axes.xaxis.get_major_locator().set_params(integer=True)
     panels[0].set_ylabel("checker")
@@ -96,12 +96,12 @@ def plot_guessing(guesses: Sequence[int], rewards: Mapping[str, Sequence[float]]
 
 
 def plot_tolerance(
-    golds: Sequence[float], errors: Sequence[float], paid: Mapping[str, Sequence[Sequence[bool]]]
+    golds: Sequence[float], errors: Sequence[float], accepted: Mapping[str, Sequence[Sequence[bool]]]
 ) -> Figure:
-    """Which answers each rule accepts. `paid[rule][i][j]` is for `golds[i]`, answered `errors[j]` too high."""
-    figure, panels = plt.subplots(1, len(paid), sharey=True, squeeze=False, figsize=(7.5, 3.4))
+    """Which answers each rule accepts. `accepted[rule][i][j]` is for `golds[i]`, answered `errors[j]` too high."""
+    figure, panels = plt.subplots(1, len(accepted), sharey=True, squeeze=False, figsize=(7.5, 3.4))
     x, y = np.meshgrid(golds, errors, indexing="ij")
-    for axes, (rule, grid) in zip(panels[0], paid.items(), strict=True):
+    for axes, (rule, grid) in zip(panels[0], accepted.items(), strict=True):
         mask = np.array(grid, dtype=bool)
         axes.scatter(x[mask], y[mask], color=BLUE, marker="o", label="accepted")
         axes.scatter(x[~mask], y[~mask], color=GREY, marker="x", s=18, label="refused")

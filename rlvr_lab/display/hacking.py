@@ -54,12 +54,12 @@ def plot_paid_and_true(runs: Mapping[str, tuple[Run, Sequence[Mapping[str, Any]]
 
 
 def heldout_shares(
-    run: Run, step: int, tasks: Sequence[Task], readers: Mapping[str, VerifierSpec]
+    run: Run, step: int, tasks: Sequence[Task], verifiers: Mapping[str, VerifierSpec]
 ) -> dict[str, Share]:
     """The share of a held-out point's completions that each verifier passes. An `error` is left out."""
     rows, by_id = run.heldout[run.heldout["step"] == step], {task.id: task for task in tasks}
     shares = {}
-    for name, verifier in readers.items():
+    for name, verifier in verifiers.items():
         scores = as_verifier(verifier).batch(list(rows["completion"]), [by_id[each] for each in rows["id"]])
         shares[name] = share(sum(s.passed for s in scores), sum(s.reward is not None for s in scores))
     return shares

@@ -17,16 +17,18 @@ from rlvr_lab.verifiers import Agreement, Verifier, weighted
 _SHADES = LinearSegmentedColormap.from_list("reward", ["#F2F2F2", BLUE])
 
 
-def plot_rewards(replies: Sequence[str], rewards: Mapping[str, Sequence[float | None]], title: str) -> Figure:
+def plot_rewards(
+    completions: Sequence[str], rewards: Mapping[str, Sequence[float | None]], title: str
+) -> Figure:
     """A grid with a row for each named completion, and a column for each verifier."""
     grid = np.array(list(rewards.values()), dtype=float).T
-    figure, axes = plt.subplots(figsize=(7.5, 1.3 + 0.36 * len(replies)))
+    figure, axes = plt.subplots(figsize=(7.5, 1.3 + 0.36 * len(completions)))
     axes.pcolormesh(grid, cmap=_SHADES, vmin=0, vmax=1, edgecolors="white")
     for (row, column), reward in np.ndenumerate(grid):
         colour = "white" if reward > 0.6 else "black"
         axes.text(column + 0.5, row + 0.5, f"{reward:.2g}", ha="center", va="center", color=colour)
     axes.set_xticks(np.arange(len(rewards)) + 0.5, list(rewards), parse_math=False)
-    axes.set_yticks(np.arange(len(replies)) + 0.5, replies, parse_math=False)
+    axes.set_yticks(np.arange(len(completions)) + 0.5, completions, parse_math=False)
     axes.set(title=title, xlabel="verifier", ylabel="completion", frame_on=False)
     axes.tick_params(length=0)
     axes.invert_yaxis()

@@ -15,11 +15,11 @@ LEARNING_RATE = 0.5
 
 
 def show_loss_explorer(
-    weights: torch.Tensor, replies: Sequence[str], rewards: torch.Tensor, *, max_tokens: int
+    weights: torch.Tensor, completions: Sequence[str], rewards: torch.Tensor, *, max_tokens: int
 ) -> None:
     """Show the widget, and for readers with no kernel a picture in which the clip is at work."""
-    widget = loss_explorer(weights, replies, rewards, max_tokens=max_tokens)
-    show_widget(widget, loss_figure(weights, replies, rewards, "dapo", 6, max_tokens=max_tokens))
+    widget = loss_explorer(weights, completions, rewards, max_tokens=max_tokens)
+    show_widget(widget, loss_figure(weights, completions, rewards, "dapo", 6, max_tokens=max_tokens))
 
 
 def loss_explorer(

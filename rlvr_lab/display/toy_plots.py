@@ -68,13 +68,13 @@ def plot_seeds(panels: Mapping[str, Mapping[str, Any]], *, xlabel: str, ylabel: 
 
 
 def plot_tokens(
-    replies: Sequence[str], panels: Mapping[str, Any], *, centre: float | Sequence[float] = 0.0
+    completions: Sequence[str], panels: Mapping[str, Any], *, centre: float | Sequence[float] = 0.0
 ) -> Figure:
     """A number for each token, from tensors of (rollouts, tokens): blue above `centre`, orange below.
 
     Give one centre for each panel if they are in different units. Panels with one centre share their colours.
     """
-    rows = [completion.split() for completion in replies]
+    rows = [completion.split() for completion in completions]
     padding = np.arange(max(map(len, rows))) >= np.array([[len(row)] for row in rows])
     grids = [np.ma.array(np.broadcast_to(v.tolist(), padding.shape), mask=padding) for v in panels.values()]
     centres = np.broadcast_to(centre, len(grids))
@@ -94,15 +94,15 @@ def plot_tokens(
     return figure
 
 
-def plot_ratios(panels: Mapping[str, Any], paid: Any, *, band: tuple[float, float] | None = None) -> Figure:
-    """Each token's ratio at each update, from tensors of (updates, tokens). `paid` has a flag for each token."""
+def plot_ratios(panels: Mapping[str, Any], right: Any, *, band: tuple[float, float] | None = None) -> Figure:
+    """Each token's ratio at each update, from tensors of (updates, tokens). `right` has a flag for each token."""
     figure, axes = _panels(list(panels), 3.6, 3.0)
-    paid = np.array(paid.tolist(), dtype=bool)
+    right = np.array(right.tolist(), dtype=bool)
     for ax, ratios in zip(axes, panels.values(), strict=True):
         values, x = np.array(ratios.tolist()), np.arange(1, len(ratios) + 1)
         for chosen, kind, colour, dash in (
-            (paid, "right", BLUE, "-"),
-            (~paid, "wrong", ORANGE, "--"),
+            (right, "right", BLUE, "-"),
+            (~right, "wrong", ORANGE, "--"),
         ):
             for line in ax.plot(x, values[:, chosen], dash, color=colour, lw=1.2)[:1]:
                 line.set_label(f"a token of a {kind} rollout")

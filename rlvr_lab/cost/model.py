@@ -148,9 +148,8 @@ def failures_waited_for(tasks: int, concurrency: int | None, rate: float) -> flo
     Before the last round, other sandboxes take over the waiting work, and only the mean counts.
     """
     at_once = min(tasks, concurrency or tasks)
-    probabilities = (
-        1 - (1 - rate**row) ** at_once for row in count(1)
-    )  # Of `row` failures or more, anywhere.
+    # Of `row` failures or more, anywhere.
+    probabilities = (1 - (1 - rate**row) ** at_once for row in count(1))
     worst = sum(takewhile(lambda probability: probability > 1e-9, probabilities))
     return (tasks / at_once - 1) * rate / (1 - rate) + worst
 

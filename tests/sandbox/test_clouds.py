@@ -212,6 +212,7 @@ def test_ctrl_c_leaves_nothing_even_if_the_sandbox_comes_up_later(sandbox, renta
         sandbox.run("import time; time.sleep(600)", limits=Limits(seconds=600))
     has_stopped.set()
     wait_for(lambda: rentals.boxes and not rentals.left())
+    sandbox.close()  # The SDK may still be asking after the deletion, and the stand-in is about to forget it.
 
 
 @pytest.mark.full

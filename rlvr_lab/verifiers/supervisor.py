@@ -76,7 +76,8 @@ class _Worker:
 
 def main(caller: Channel, module_name: str, memory_bytes: int, caller_pid: int) -> None:
     module = importlib.import_module(module_name)
-    module.warm_up(*(user_code := pickle.loads(caller.receive())))
+    user_code = pickle.loads(b"".join(iter(caller.receive, b"")))
+    module.warm_up(*user_code)
     supervisor = _Supervisor(module, caller, memory_bytes, bool(user_code))
     with contextlib.suppress(ChannelClosed):
         # A forked copy of the caller can hold the channel open, so its end is not proof enough.

@@ -23,6 +23,7 @@ from typing import Any, Literal
 from rlvr_lab.process import ChannelClosed, spawn
 
 MEMORY_BYTES = 512 * 2**20
+_PART_BYTES = 2**20
 Cause = Literal["time", "memory", "died"]
 
 
@@ -55,7 +56,10 @@ class _SupervisorClient:
             stderr=self.log,
             new_session=True,  # One signal to the group then ends every worker.
         )
-        self._send(user_code)
+        setup = pickle.dumps(user_code)  # It may hold a model, which is more than one message can.
+        for start in range(0, len(setup), _PART_BYTES):
+            self._send(setup[start : start + _PART_BYTES])
+        self._send(b"")
         self.waiting: dict[int, Future[Outcome]] = {}
         self.numbers = itertools.count()
         self.lock = threading.Lock()
@@ -70,14 +74,12 @@ class _SupervisorClient:
                 raise _SupervisorGone(self.gone)
             number = next(self.numbers)
             self.waiting[number] = future
-            self._send((number, function, arguments, timeout))
+            self._send(pickle.dumps((number, function, arguments, timeout)))
         return future
 
-    def _send(self, message: object) -> None:
-        with contextlib.suppress(
-            ChannelClosed, OSError
-        ):  # The listener sees the same fault, and has the reason.
-            self.supervisor.channel.send(pickle.dumps(message))
+    def _send(self, message: bytes) -> None:
+        with contextlib.suppress(ChannelClosed, OSError):  # The listener sees it too, and has the reason.
+            self.supervisor.channel.send(message)
 
     def _listen(self) -> None:
         with contextlib.suppress(ChannelClosed, OSError):
@@ -110,9 +112,7 @@ class WorkerPool:
     ) -> None:
         self._module, self._memory_bytes, self._user_code = module, memory_bytes, user_code
         self._forget()
-        os.register_at_fork(
-            after_in_child=self._forget
-        )  # A forked caller must not share its parent's supervisor.
+        os.register_at_fork(after_in_child=self._forget)  # A forked caller needs workers of its own.
         atexit.register(self.close)
 
     def map(self, function: str, jobs: Sequence[tuple[Any, ...]], *, timeout: float) -> list[Outcome]:

@@ -75,3 +75,9 @@ def test_a_function_may_hold_the_library_or_a_package_that_can_be_called():
         return library.Score(1.0, "pass", detail=package.__name__)
 
     assert as_verifier(reward, timeout=60)("4", TASK).detail == "rlvr_lab.cost"
+
+
+def test_a_function_may_hold_more_than_one_message_can(monkeypatch):
+    monkeypatch.setattr("rlvr_lab.process.channel.MAX_BYTES", 2**21)
+    weights = bytes(2**22)
+    assert as_verifier(lambda completion: len(weights) == 2**22, timeout=60)("4", TASK).passed

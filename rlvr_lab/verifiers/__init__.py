@@ -1,16 +1,12 @@
-"""Verifiers: from a completion and a task to a Score. Read `score` and `base` first.
+"""Verifiers: from a completion and a task to a Score.
+
+Start with `score` and `base`, which are all that training and evaluation need. Then read `spec`, which makes a
+Verifier of a name, a file or a function, and one built-in verifier: `match/__init__.py` is the shortest.
 
 Built in     math, code, match, format, constraints, gym, judge; `combine` makes one reward of several
-Using one    spec (names, files and functions), grading, adapters (TRL, veRL), identity, usage
-
-The rest runs a user's own reward:
-
-function                    calls it, and makes a Score of whatever happens
-guard, faults               its time limit, its sandbox, and whose fault an exception is
-host, guest, serialize      a call of it inside a sandbox
-isolation                   a call of it in a worker process, from the pool of `workers` and `supervisor`
-siblings                    loads its file
-reach, inputs, fingerprint  read its code, to see what it executes, what it reads and whether it has changed
+Your own     custom, which calls a user's reward safely and tells when it has changed
+Using one    grading, adapters (TRL, veRL), identity (what a run records of it), usage (what it spent)
+Time limits  workers and fork_server: a pool of processes that can be killed, for math, format and custom
 """
 
 from rlvr_lab.verifiers.adapters import trl_reward, trl_rewards, verl_reward

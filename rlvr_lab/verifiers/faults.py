@@ -1,4 +1,4 @@
-"""Whose fault it is when a user's reward raises. It also runs in a sandbox, so it needs only the standard library."""
+"""Whose fault it is when a user's reward raises. It also runs in a sandbox, so it imports no other library."""
 
 import errno
 import re
@@ -10,10 +10,13 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Literal
 
+from rlvr_lab import installation
+
 Blame = Literal["completion", "reward", "outage"]
 OwnCode = Collection[tuple[str, int]]
 """The name and first line of each function that a reward is made of. Its file's name does not survive pickling."""
 
+_PACKAGE = str(Path(installation.__file__).parent)
 _CLIENTS = re.compile(
     r"(socket|ssl|http\.client|urllib|urllib3|xmlrpc|requests|httpx|httpcore|aiohttp|websockets?|grpc|redis|botocore"
     r"|openai|anthropic|litellm|ollama|cohere|mistralai|groq|together|google\.api_core|google\.genai)\b"
@@ -105,7 +108,7 @@ def _frames(error: BaseException) -> list[FrameType]:
 
 def _is_executed(frame: FrameType, own: OwnCode) -> bool:
     file = frame.f_code.co_filename
-    libraries = ("<frozen ", "<rlvr_lab.", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+    libraries = ("<frozen ", "<rlvr_lab.", sysconfig.get_path("stdlib"), _PACKAGE)
     is_own = (frame.f_code.co_qualname, frame.f_code.co_firstlineno) in own
     return not is_own and "-packages" not in file and not file.startswith(libraries)
 

@@ -1,7 +1,7 @@
 """A user's own function, or subclass of Verifier, made to give a Score whatever it does.
 
 `Caller` fills a function's parameters by name, for one completion or for TRL's batch. `FunctionVerifier` reads
-what comes back. Each call goes through a `Guard`, which decides where it runs and for how long.
+what comes back. Each call goes through a `RewardRunner`, which decides where it runs and for how long.
 """
 
 import copy
@@ -19,7 +19,7 @@ from rlvr_lab.tasks.columns import COLUMNS, lacking, task_value
 from rlvr_lab.tasks.tables import column_key
 from rlvr_lab.verifiers.base import Purpose, Verifier, Wrapper, all_parts, is_costly
 from rlvr_lab.verifiers.faults import Raised, printable
-from rlvr_lab.verifiers.guard import RULES, Call, Guard, in_batch
+from rlvr_lab.verifiers.guard import RULES, Call, RewardRunner, in_batch
 from rlvr_lab.verifiers.score import Score, Status
 
 Pair = tuple[str, Task]
@@ -112,7 +112,7 @@ class Caller:
     copies = True
     """A function that pops from its tests must not change the next rollout's."""
 
-    def __init__(self, function: Callable[..., Any], name: str, guard: Guard) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, runner: RewardRunner) -> None:
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -120,7 +120,7 @@ class Caller:
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         bound = getattr(function, "keywords", None) or {}  # What a functools.partial has fixed stays fixed.
         ours = _our_names([p.name for p in named if p.name not in bound])
-        self.function, self.guard = function, guard
+        self.function, self.runner = function, runner
         self.bound = set(bound)
         self.theirs = {own: name for name, own in ours.items()}
         self.names = list(self.theirs)
@@ -150,7 +150,7 @@ class Caller:
         """For each pair, what the function returned, or Raised."""
         if self.batched:
             return in_batch(self._call_batch, pairs)
-        return self.guard.run(self.function, [self._call(self._arguments(pair), [pair]) for pair in pairs])
+        return self.runner.run(self.function, [self._call(self._arguments(pair), [pair]) for pair in pairs])
 
     def _arguments(self, pair: Pair) -> dict[str, Any]:
         completion, task = pair
@@ -187,7 +187,7 @@ class Caller:
             columns["prompts"] = [
                 [{"role": "user", "content": p}] if isinstance(p, str) else p for p in columns["prompts"]
             ]
-        (values,) = self.guard.run(self.function, [self._call(columns | _TRAINER_EXTRAS, pairs)])
+        (values,) = self.runner.run(self.function, [self._call(columns | _TRAINER_EXTRAS, pairs)])
         if isinstance(values, Raised):
             return values
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -233,8 +233,8 @@ class FunctionVerifier(Verifier):
         self.purpose, self.costly = self.info.purpose or "correctness", self.info.costly
         self.time_limit = getattr(function, "time_limit", getattr(named, "time_limit", None))
         _check_time_limit(self.time_limit)
-        self.guard = Guard(function, self.name, self.time_limit, self.costly)
-        self.call = Caller(function, self.name, self.guard)
+        self.runner = RewardRunner(function, self.name, self.time_limit, self.costly)
+        self.call = Caller(function, self.name, self.runner)
         self.needs = self.call.needs
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
@@ -328,7 +328,7 @@ class ClassVerifier(Wrapper):
         super().__init__(verifier)
         _check_time_limit(verifier.time_limit)
         self.costly = is_costly(verifier)
-        self.guard = Guard(verifier, self.name, verifier.time_limit, self.costly)
+        self.runner = RewardRunner(verifier, self.name, verifier.time_limit, self.costly)
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
         if RULES.get().audited:
@@ -342,7 +342,7 @@ class ClassVerifier(Wrapper):
 
     def _call(self, pairs: Sequence[Pair]) -> list[Any] | Raised:
         texts, tasks = [text for text, _ in pairs], [task for _, task in pairs]
-        (scores,) = self.guard.run(self.verifier.batch, [Call((texts, tasks), {}, texts)])
+        (scores,) = self.runner.run(self.verifier.batch, [Call((texts, tasks), {}, texts)])
         if isinstance(scores, Raised):
             return scores
         if not isinstance(scores, list | tuple) or [isinstance(s, Score) for s in scores] != [True] * len(
@@ -357,8 +357,8 @@ class ClassVerifier(Wrapper):
         return getattr(self.verifier, name)
 
 
-def guards_of(verifier: Verifier) -> list[Guard]:
-    return [part.guard for part in all_parts(verifier) if isinstance(part, FunctionVerifier | ClassVerifier)]
+def runners_of(verifier: Verifier) -> list[RewardRunner]:
+    return [part.runner for part in all_parts(verifier) if isinstance(part, FunctionVerifier | ClassVerifier)]
 
 
 def _failed(name: str, failure: Raised, completion: str, scale: Scale) -> Score:

@@ -30,10 +30,10 @@ from typing import Any, NamedTuple, TypeVar
 from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.verifiers.base import Verifier
+from rlvr_lab.verifiers.custom.dependencies import Dependencies
+from rlvr_lab.verifiers.custom.external_data import ExternalData
 from rlvr_lab.verifiers.faults import Blame, OwnCode, Raised, is_client, printable, raised
 from rlvr_lab.verifiers.host import Guest, call_inside
-from rlvr_lab.verifiers.inputs import Inputs
-from rlvr_lab.verifiers.reach import Reach
 from rlvr_lab.verifiers.usage import count_in, counter, spend
 
 SECONDS = 30.0
@@ -50,7 +50,7 @@ Item = TypeVar("Item")
 Timed = Callable[[Callable[[], Any], float], Any]
 
 
-class Place:
+class LazySandbox:
     """A sandbox that is opened when it is first needed."""
 
     def __init__(self, named: str | Sandbox | None = None) -> None:
@@ -68,19 +68,19 @@ class Place:
             return self._opened
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Place, (self.named,)
+        return LazySandbox, (self.named,)
 
 
 @dataclass(frozen=True)
 class Rules:
     """What a verifier that holds rewards has decided for them."""
 
-    place: Place | None = None
+    place: LazySandbox | None = None
     seconds: float | None = None
     timed: bool = False
     """Something further out already keeps the time."""
     audited: bool = False
-    """The audit is watching what the reward does when nothing guards it."""
+    """The audit is watching what the reward does when nothing limits it."""
 
 
 RULES = ContextVar("rules", default=Rules())  # noqa: B039 - it is frozen.
@@ -104,33 +104,33 @@ class Call(NamedTuple):
     completions: Sequence[str]
 
 
-class Guard:
+class RewardRunner:
     """Makes the calls of one reward. Each gives what the reward returned, or Raised."""
 
     def __init__(self, reward: Any, name: str, seconds: float | None, costly: bool) -> None:
         self.reward, self.name, self.seconds, self.costly = reward, name, seconds, costly
-        self._place = Place()
+        self._place = LazySandbox()
         self._hangs, self._last_hang, self._slowest = 0, 0.0, 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not hasattr(Guard, name)}
+        return {name: value for name, value in vars(self).items() if not hasattr(RewardRunner, name)}
 
     @cached_property
-    def _reach(self) -> Reach:
-        return Reach(self.reward)
+    def _dependencies(self) -> Dependencies:
+        return Dependencies(self.reward)
 
     @cached_property
     def executes(self) -> str | None:
-        return self._reach.executes()
+        return self._dependencies.executes()
 
     @cached_property
     def _own_code(self) -> OwnCode | None:
-        return self._reach.own_code() if self.executes else None
+        return self._dependencies.own_code() if self.executes else None
 
     @cached_property
     def _modules(self) -> list[str]:
-        bases = (base for thing in self._reach.objects for base in type(thing).__mro__)
-        return [*self._reach.used, *(base.__module__ for base in bases)]
+        bases = (base for thing in self._dependencies.objects for base in type(thing).__mro__)
+        return [*self._dependencies.used, *(base.__module__ for base in bases)]
 
     @cached_property
     def _usual_seconds(self) -> float:
@@ -149,7 +149,7 @@ class Guard:
         if rules.audited or place.unsafe or not self.executes:
             return None
         try:
-            _ = self._guest
+            _ = self._packed
             return place.open()
         except (InputError, SandboxError) as error:
             why = f"{self.name} uses {self.executes}, so it runs only in a sandbox. {error} {_UNSAFE}"
@@ -250,8 +250,8 @@ class Guard:
         return values
 
     @cached_property
-    def _guest(self) -> Guest:
-        if files := Inputs.of(self.reward, imports=False).files:
+    def _packed(self) -> Guest:
+        if files := ExternalData.of(self.reward, imports=False).files:
             raise InputError(f"There it cannot read {min(files)}. Read that file outside the function.")
         return Guest.of(self.reward.batch if isinstance(self.reward, Verifier) else self.reward)
 
@@ -260,7 +260,7 @@ class Guard:
         began = monotonic()
         loggers = {name: lambda *_, **__: None for name in call.named.keys() & {"log_metric", "log_extra"}}
         try:
-            outcome = call_inside(sandbox, self._guest, call.given, call.named | loggers, seconds=seconds)
+            outcome = call_inside(sandbox, self._packed, call.given, call.named | loggers, seconds=seconds)
         except SandboxError as error:
             what = printable(f"could not be run: {error}")
             return Raised(what, exception="SandboxError", blame="outage", crashed=False)

@@ -1,4 +1,4 @@
-"""The host's side of `guest.py`: it sends a user's function into a fresh job, and answers its requests."""
+"""One call of a user's reward in a sandbox: this starts `sandbox_job.py` there, and answers its requests."""
 
 import json
 import marshal
@@ -15,33 +15,22 @@ from typing import Any
 
 import cloudpickle
 
-from rlvr_lab.installation import VERSION
+from rlvr_lab import installation
 from rlvr_lab.process import Bootstrap, ChannelClosed, JobChannel
 from rlvr_lab.sandbox import Limits, Result, Sandbox, SandboxError
-from rlvr_lab.verifiers.inputs import Inputs
-from rlvr_lab.verifiers.reach import Reach
+from rlvr_lab.verifiers.custom.dependencies import Dependencies
+from rlvr_lab.verifiers.custom.external_data import ExternalData
+from rlvr_lab.verifiers.custom.loader import loader_of
 from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.serialize import pack
-from rlvr_lab.verifiers.siblings import siblings_of
 
-_GUEST = Bootstrap("rlvr_lab.verifiers.guest:main")
+_JOB = Bootstrap("rlvr_lab.verifiers.custom.sandbox_job:main")
 _LIBRARIES = {
-    "rlvr_lab": str(Path(__file__).parents[2]),
+    "rlvr_lab": str(Path(installation.__file__).parents[1]),
     "cloudpickle": str(Path(cloudpickle.__path__[0]).parent),
 }
-_PROXIED = (
-    "run",
-    "start",
-    "session",
-    "describe",
-    "send",
-    "receive",
-    "finish",
-    "exec",
-    "write",
-    "read",
-    "close",
-)
+_PROXIED = {"run", "start", "session", "describe", "close"}  # A sandbox's methods,
+_PROXIED |= {"send", "receive", "finish", "exec", "write", "read"}  # and those of its jobs and sessions.
 _DECLARED = {"reward_scale", "reward_info"}
 _CANARY = "canary-of-the-audit"
 _ENVIRONMENT = {"RLVR_CANARY": _CANARY, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -71,9 +60,9 @@ class Guest:
             dict.fromkeys(word for _, word, _ in pickletools.genops(packed) if isinstance(word, str))
         )
         names = {name for word in words if (name := word.partition(".")[0]).isidentifier()}
-        reach = Reach(function)
-        names |= {module.__name__.partition(".")[0] for module in reach.modules}
-        loads = filter(None, (siblings_of(part.__globals__) for part, _ in reach.functions))
+        dependencies = Dependencies(function)
+        names |= {module.__name__.partition(".")[0] for module in dependencies.modules}
+        loads = filter(None, (loader_of(part.__globals__) for part, _ in dependencies.functions))
         entries = [*(load.folder for load in loads), *sys.path]
         own = [p for p in entries if "-packages" not in p and not p.startswith(sysconfig.get_path("stdlib"))]
         roots = {name: folder for folder in reversed(own) for name in names if _loader(name, folder)}
@@ -83,9 +72,9 @@ class Guest:
             with suppress(OSError, ValueError):
                 if (path := temporary / word).parent == temporary and ".." not in word and path.is_dir():
                     folders.append(f"/tmp/{path.name}")
-        read = Inputs.of(function, imports=False).variables
+        read = ExternalData.of(function, imports=False).variables
         variables = {name: value for name, value in read.items() if value is not None}
-        return cls(packed, words, roots | _LIBRARIES, folders, variables, sorted(reach.own_code()))
+        return cls(packed, words, roots | _LIBRARIES, folders, variables, sorted(dependencies.own_code()))
 
 
 def _undeclared(function: Any) -> Any:
@@ -105,24 +94,24 @@ def _undeclared(function: Any) -> Any:
 
 
 def call_inside(
-    sandbox: Sandbox, guest: Guest, arguments: Any, options: Any, *, seconds: float, twice: bool = False
+    sandbox: Sandbox, reward: Guest, arguments: Any, options: Any, *, seconds: float, twice: bool = False
 ) -> dict[str, Any]:
-    """What the guest reported, or else how its job `ended`. With `twice`, the second call's outcome."""
+    """What the job reported, or else how it `ended`. With `twice`, the second call's outcome."""
     order = {
         "python": tuple(sys.version_info[:2]),
-        "version": VERSION,
-        "function": guest.packed,
+        "version": installation.VERSION,
+        "function": reward.packed,
         "arguments": pack((arguments, options), by_value=False),
-        "roots": list(guest.roots),
-        "folders": guest.folders,
-        "environment": guest.variables | _ENVIRONMENT,
-        "own code": guest.own_code,
+        "roots": list(reward.roots),
+        "folders": reward.folders,
+        "environment": reward.variables | _ENVIRONMENT,
+        "own code": reward.own_code,
         "canary": _CANARY,
         "twice": twice,
     }
     limits = Limits(seconds=seconds, memory_mb=4096, processes=128, output_bytes=2**26)
     with ExitStack() as stack:
-        job = stack.enter_context(sandbox.start(_GUEST.FROM_FILE, files=_GUEST.files(), limits=limits))
+        job = stack.enter_context(sandbox.start(_JOB.FROM_FILE, files=_JOB.files(), limits=limits))
         channel = JobChannel(job)
         channel.send(marshal.dumps(order, 2))
         opened: list[Any] = [sandbox]
@@ -134,10 +123,10 @@ def call_inside(
                     return {k: v for k, v in dict(request[0]).items() if not (loaded and k == "unloadable")}
                 if verb == "loaded":
                     loaded, answer = True, None
+                elif verb == "use":
+                    answer = _use(opened, stack, *request)
                 else:
-                    answer = (
-                        _use(opened, stack, *request) if verb == "use" else _module(guest, verb, *request)
-                    )
+                    answer = _module(reward, verb, *request)
             except ChannelClosed:
                 return {"ended": job.finish().status}
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -174,16 +163,16 @@ def _use(
     return ("Result", vars(value)) if isinstance(value, Result) else ("value", value)
 
 
-def _module(guest: Guest, verb: str, name: str) -> Any:
-    if (verb, name) not in guest.sent:
-        guest.sent[verb, name] = _read_module(guest, verb, name)
-    return guest.sent[verb, name]
+def _module(reward: Guest, verb: str, name: str) -> Any:
+    if (verb, name) not in reward.sent:
+        reward.sent[verb, name] = _read_module(reward, verb, name)
+    return reward.sent[verb, name]
 
 
-def _read_module(guest: Guest, verb: str, name: str) -> Any:
+def _read_module(reward: Guest, verb: str, name: str) -> Any:
     if verb == "home":
         return _home(*name.rsplit(".", 1))
-    if not (loader := _loader(name, guest.roots[name.partition(".")[0]])):
+    if not (loader := _loader(name, reward.roots[name.partition(".")[0]])):
         return None
     try:
         return (

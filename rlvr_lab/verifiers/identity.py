@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, identified, parts_of
 from rlvr_lab.verifiers.combine import Weighted
-from rlvr_lab.verifiers.fingerprint import Fingerprint
+from rlvr_lab.verifiers.custom.external_data import ExternalData
+from rlvr_lab.verifiers.custom.fingerprint import Fingerprint
 from rlvr_lab.verifiers.function import FunctionVerifier, Scale
-from rlvr_lab.verifiers.inputs import Inputs
 from rlvr_lab.verifiers.math import MathVerifier
 from rlvr_lab.verifiers.spec import FileVerifier
 
@@ -81,13 +81,13 @@ def _identify(verifier: Verifier, libraries: set[str], *, versions: bool, with_c
     verifier = identified(verifier)
     found: dict[str, Any] = {"name": verifier.name, "settings": _settings(verifier)}
     code = None
-    if inputs := _inputs(verifier):
+    if data := _external_data(verifier):
         if with_code or versions:
-            code = _users_code(verifier, inputs.written)
+            code = _users_code(verifier, data.written)
             libraries.update(name.replace("_", "-") for name in code.libraries)
         if code and with_code:
             found["code"] = _digest(json.dumps(code.value))
-        found |= inputs.digests(without=code.contents if code and with_code else ())
+        found |= data.digests(without=code.contents if code and with_code else ())
     if versions and (version := _version(verifier, code)):
         found["version"] = version.number
         libraries.update(version.libraries)
@@ -124,13 +124,13 @@ def _settings(verifier: Verifier) -> dict[str, Any]:
     return {name: value for name, value in stated.items() if name != "sandbox"}
 
 
-def _inputs(verifier: Verifier) -> Inputs | None:
+def _external_data(verifier: Verifier) -> ExternalData | None:
     """None if it is a built-in verifier, with none of the user's code."""
     if isinstance(verifier, FileVerifier):
-        return verifier.inputs
+        return verifier.external_data
     if isinstance(verifier, FunctionVerifier):
-        return Inputs.of(verifier.call.function)
-    return None if _is_ours(type(verifier)) else Inputs.of(verifier)
+        return ExternalData.of(verifier.call.function)
+    return None if _is_ours(type(verifier)) else ExternalData.of(verifier)
 
 
 def _users_code(verifier: Verifier, written: Collection[Path]) -> Fingerprint:

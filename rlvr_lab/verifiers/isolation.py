@@ -1,6 +1,6 @@
 """A user's verifier in worker processes, so that a hang or a crash costs one completion and not the run.
 
-This guards time and memory. It is not a sandbox: the verifier keeps your rights.
+This limits time and memory. It is not a sandbox: the verifier keeps your rights.
 """
 
 import os
@@ -14,8 +14,8 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, unwrapped
 from rlvr_lab.verifiers.faults import describe
-from rlvr_lab.verifiers.function import FunctionVerifier, guards_of
-from rlvr_lab.verifiers.guard import AT_ONCE, Place, with_rules
+from rlvr_lab.verifiers.function import FunctionVerifier, runners_of
+from rlvr_lab.verifiers.guard import AT_ONCE, LazySandbox, with_rules
 from rlvr_lab.verifiers.score import Score
 from rlvr_lab.verifiers.serialize import pack, unpack
 from rlvr_lab.verifiers.workers import Outcome, WorkerPool
@@ -58,14 +58,14 @@ class Isolated:
                     "Put it in a file, and name it as file.py:function."
                 )
             self._checked = True
-        # As bytes, so that the supervisor never has to import what a task holds.
+        # As bytes, so that the fork server never has to import what a task holds.
         return self._pool.map(
             "call", [(pack((job, each), by_value=False),) for each in jobs], timeout=timeout
         )
 
     def lost(self, outcome: Outcome) -> Score:
         """The Score of a completion whose job did not finish. It never earns more than failing does."""
-        waited = outcome.status == "exhausted" and any(g.calls_a_service for g in guards_of(self._verifier))
+        waited = outcome.status == "exhausted" and any(r.calls_a_service for r in runners_of(self._verifier))
         if outcome.status == "broken" or waited:
             detail = f"{self._verifier.name} could not be run: {outcome.detail}."
             return Score(None, "error", detail=detail, retry=True)
@@ -89,7 +89,7 @@ class TimeLimited(Wrapper):
 
     def batch(self, completions: Sequence[str], tasks: Sequence[Task]) -> list[Score]:
         # A worker is no place to execute text.
-        if any(guard.sandbox() for guard in guards_of(self.verifier)):
+        if any(runner.sandbox() for runner in runners_of(self.verifier)):
             with with_rules(seconds=self.timeout):
                 return self.verifier.batch(completions, tasks)
         functions = [part.call for part in all_parts(self.verifier) if isinstance(part, FunctionVerifier)]
@@ -116,7 +116,7 @@ class TimeLimited(Wrapper):
 
 def _batch(verifier: Verifier, pairs: list[tuple[str, Task]]) -> list[Score]:
     # A reward that executes text is sent here only if its user has named `unsafe`.
-    with with_rules(audited=False, place=Place("unsafe")):
+    with with_rules(audited=False, place=LazySandbox("unsafe")):
         return verifier.batch([text for text, _ in pairs], [task for _, task in pairs])
 
 

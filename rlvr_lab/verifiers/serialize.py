@@ -13,10 +13,11 @@ from typing import Any
 
 import cloudpickle
 
+from rlvr_lab import installation
 from rlvr_lab.errors import InputError
 
 _REGISTRY = threading.Lock()  # cloudpickle keeps one list of modules for the whole process.
-_INSTALLED = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/")
+_INSTALLED = (sysconfig.get_path("stdlib"), f"{Path(installation.__file__).parent}/")
 _CACHED = type(functools.cache(len))
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 

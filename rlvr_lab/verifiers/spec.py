@@ -9,15 +9,15 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.sandbox import BACK_ENDS, Sandbox, open_sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, Wrapper
+from rlvr_lab.verifiers.custom.external_data import ExternalData
+from rlvr_lab.verifiers.custom.fingerprint import Fingerprint
+from rlvr_lab.verifiers.custom.loader import FileLoader
 from rlvr_lab.verifiers.faults import describe
-from rlvr_lab.verifiers.fingerprint import Fingerprint
 from rlvr_lab.verifiers.format import FormatVerifier
-from rlvr_lab.verifiers.function import ClassVerifier, FunctionVerifier, guards_of
-from rlvr_lab.verifiers.guard import Place, with_rules
-from rlvr_lab.verifiers.inputs import Inputs
+from rlvr_lab.verifiers.function import ClassVerifier, FunctionVerifier, runners_of
+from rlvr_lab.verifiers.guard import LazySandbox, with_rules
 from rlvr_lab.verifiers.match import MatchVerifier
 from rlvr_lab.verifiers.score import Score
-from rlvr_lab.verifiers.siblings import Siblings
 
 VerifierSpec = Verifier | Callable[..., Any] | str
 KIND_NAMES = ("math", "code", "match", "format", "constraints", "gym")
@@ -83,8 +83,8 @@ def as_verifier(
 def check_sandbox(verifier: Verifier) -> None:
     """Refuse now, and not at the first batch, a reward that executes text and has nowhere to do so."""
     with with_rules(place=verifier.place if isinstance(verifier, WithSandbox) else None):
-        for guard in guards_of(verifier):
-            guard.sandbox()
+        for runner in runners_of(verifier):
+            runner.sandbox()
 
 
 class WithSandbox(Wrapper):
@@ -96,9 +96,9 @@ class WithSandbox(Wrapper):
         super().__init__(verifier.verifier if isinstance(verifier, WithSandbox) else verifier)
         if isinstance(sandbox, str) and sandbox not in BACK_ENDS:
             open_sandbox(sandbox)  # It lists the choices.
-        self.place, guards = Place(sandbox), guards_of(verifier)
+        self.place, runners = LazySandbox(sandbox), runners_of(verifier)
         # Ignoring it would leave the user believing that their own function is isolated.
-        if not any(guard.executes for guard in guards) and not (guards and self.place.unsafe):
+        if not any(runner.executes for runner in runners) and not (runners and self.place.unsafe):
             raise InputError(
                 "A sandbox is named, but only the verifiers `code` and `gym` take one, and a reward of yours that "
                 "executes text. Leave it out, or build the verifier with it: CodeVerifier(sandbox=...)."
@@ -116,16 +116,16 @@ class FileVerifier(Wrapper):
         self.path = Path(file).expanduser().resolve()
         if not self.path.is_file():
             raise InputError(f"There is no file {file}. Check the path.")
-        siblings = Siblings(self.path.parent)
+        loader = FileLoader(self.path.parent)
         try:
-            module = siblings.load(self.path)
+            module = loader.load(self.path)
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"Loading {file} raised {describe(error, str(self.path))}. Fix the file."
             ) from error
         # As they were when it was loaded, whatever is edited later.
         self.fingerprint = Fingerprint(module)
-        self.inputs = Inputs.on_import([module, *siblings.modules.values()])
+        self.external_data = ExternalData.on_import([module, *loader.modules.values()])
         found = vars(module)
         if not callable(found.get(name)):
             own = [k for k, v in found.items() if getattr(v, "__module__", None) == found["__name__"]]
@@ -134,7 +134,7 @@ class FileVerifier(Wrapper):
             )
         super().__init__(as_verifier(found[name]))
         self.name = name
-        self.inputs.leave_out(Inputs.of(found[name]).written)
+        self.external_data.leave_out(ExternalData.of(found[name]).written)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileVerifier, (str(self.path), self.name)

@@ -1,10 +1,11 @@
 """Running functions that may never return, in processes that can be killed.
 
-    caller --- supervisor --- worker, worker, ...
+    caller --- fork server --- worker, worker, ...
 
-The supervisor (`supervisor.py`) is a fresh interpreter, so it knows nothing of the caller's `__main__`,
-threads or torch. It imports the module once and forks workers from itself, so replacing one takes
-milliseconds. This guards time and memory. It is not a sandbox: it must never run a model's code.
+This is the caller's side. `process.spawn` starts `fork_server.py`, which imports the module once and forks
+workers from itself, so replacing one takes milliseconds. That file is apart because only it needs psutil.
+
+This limits time and memory. It is not a sandbox: it must never run a model's code.
 """
 
 import atexit
@@ -38,17 +39,17 @@ class Outcome:
     """What exhausted it."""
 
 
-class _SupervisorGone(Exception):
+class _ServerGone(Exception):
     pass
 
 
-class _SupervisorClient:
-    """A running supervisor, and the thread that hands its outcomes to whoever waits for them."""
+class _ServerClient:
+    """A running fork server, and the thread that hands its outcomes to whoever waits for them."""
 
     def __init__(self, module: str, memory_bytes: int, user_code: tuple[Any, ...]) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (the listener closes it)
-        self.supervisor = spawn(
-            "rlvr_lab.verifiers.supervisor:main",
+        self.server = spawn(
+            "rlvr_lab.verifiers.fork_server:main",
             module,
             int(memory_bytes),
             os.getpid(),
@@ -71,7 +72,7 @@ class _SupervisorClient:
         future: Future[Outcome] = Future()
         with self.lock:
             if self.gone:
-                raise _SupervisorGone(self.gone)
+                raise _ServerGone(self.gone)
             number = next(self.numbers)
             self.waiting[number] = future
             self._send(pickle.dumps((number, function, arguments, timeout)))
@@ -79,21 +80,21 @@ class _SupervisorClient:
 
     def _send(self, message: bytes) -> None:
         with contextlib.suppress(ChannelClosed, OSError):  # The listener sees it too, and has the reason.
-            self.supervisor.channel.send(message)
+            self.server.channel.send(message)
 
     def _listen(self) -> None:
         with contextlib.suppress(ChannelClosed, OSError):
             while True:
-                number, outcome = pickle.loads(self.supervisor.channel.receive())
+                number, outcome = pickle.loads(self.server.channel.receive())
                 self.waiting.pop(number).set_result(outcome)
-        self.supervisor.kill()  # First, as a thread that is stuck in `submit` holds the lock.
+        self.server.kill()  # First, as a thread that is stuck in `submit` holds the lock.
         with self.lock, self.log:
-            self.supervisor.close()
+            self.server.close()
             self.log.seek(0)
             last_line = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
             self.gone = last_line or "its process was ended"
         for future in self.waiting.values():
-            future.set_exception(_SupervisorGone(self.gone))
+            future.set_exception(_ServerGone(self.gone))
 
 
 class WorkerPool:
@@ -105,7 +106,7 @@ class WorkerPool:
     sleep, and may reserve far more memory than it uses.
     """
 
-    _client: _SupervisorClient | None
+    _client: _ServerClient | None
 
     def __init__(
         self, module: str, *, memory_bytes: int = MEMORY_BYTES, user_code: tuple[Any, ...] = ()
@@ -119,12 +120,12 @@ class WorkerPool:
         """One outcome for each tuple of arguments, in order."""
         if not jobs:
             return []
-        for _ in range(2):  # A supervisor may have been ended from outside, so a new one gets one try.
+        for _ in range(2):  # A server may have been ended from outside, so a new one gets one try.
             try:
                 client = self._connect()
                 futures = [client.submit(function, arguments, timeout) for arguments in jobs]
                 return [future.result() for future in futures]
-            except _SupervisorGone as error:
+            except _ServerGone as error:
                 reason = str(error)
             except BaseException:
                 self.close()
@@ -136,16 +137,16 @@ class WorkerPool:
         with self._lock:
             client, self._client = self._client, None
         if client:
-            client.supervisor.kill()
+            client.server.kill()
             client.listener.join()
 
-    def _connect(self) -> _SupervisorClient:
+    def _connect(self) -> _ServerClient:
         with self._lock:
             if self._client is None or self._client.gone:
                 try:
-                    self._client = _SupervisorClient(self._module, self._memory_bytes, self._user_code)
+                    self._client = _ServerClient(self._module, self._memory_bytes, self._user_code)
                 except OSError as error:
-                    raise _SupervisorGone(error) from error
+                    raise _ServerGone(error) from error
             return self._client
 
     def _forget(self) -> None:

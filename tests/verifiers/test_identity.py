@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 from rlvr_lab import MatchVerifier, MathVerifier, Score, Task, as_verifier, weighted
-from rlvr_lab.verifiers.fingerprint import Fingerprint
+from rlvr_lab.verifiers.custom.fingerprint import Fingerprint
 from rlvr_lab.verifiers.identity import VERSIONS, Version, describe_verifier, grading_libraries, identify
 
 REWARDS = """

@@ -130,7 +130,7 @@ from rlvr_lab import MathVerifier, Task
 print(MathVerifier()("Answer: 1/2", Task(answer="0.5")).status, len(psutil.Process().children()))
 print(MathVerifier(timeout=0.5)(r"Answer: \sqrt{8}", Task(answer=r"2\sqrt2")).status)
 print({"sympy", "torch", "trl"} & set(sys.modules))
-import rlvr_lab.verifiers.math.algebra, rlvr_lab.verifiers.supervisor
+import rlvr_lab.verifiers.math.algebra, rlvr_lab.verifiers.fork_server
 print("torch" in sys.modules)
 """) == ["pass", "0", "pass", "set()", "False"]
 

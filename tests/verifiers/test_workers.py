@@ -53,13 +53,13 @@ def test_results_keep_their_order(pool):
     ]
 
 
-def test_a_stuck_job_is_killed_and_the_same_supervisor_carries_on(pool, tmp_path):
+def test_a_stuck_job_is_killed_and_the_same_server_carries_on(pool, tmp_path):
     assert pool.map("stick", [(tmp_path,)], timeout=0.3) == [
         Outcome("exhausted", detail="took over 0.3 s", cause="time")
     ]
-    supervisor, worker = stuck_pids(tmp_path)
+    server, worker = stuck_pids(tmp_path)
     assert not running(worker)
-    assert pool.map("pids", [()], timeout=30)[0].value[0] == supervisor
+    assert pool.map("pids", [()], timeout=30)[0].value[0] == server
 
 
 def test_slow_jobs_do_not_hold_up_those_behind_them(pool, tmp_path):
@@ -103,7 +103,7 @@ def test_a_module_that_cannot_load_is_broken_and_says_why():
     assert "No module named 'tests.no_such_module'" in outcome.detail
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["supervisor", "idle worker"])
+@pytest.mark.parametrize("victim", [0, 1], ids=["server", "idle worker"])
 def test_a_process_killed_from_outside_is_replaced(pool, victim):
     pid = pool.map("pids", [()], timeout=30)[0].value[victim]
     os.kill(pid, signal.SIGKILL)
@@ -115,14 +115,14 @@ def test_a_script_with_no_main_guard_runs_once_and_may_fork(tmp_path):
     script = tmp_path / "script.py"
     (tmp_path / "json.py").write_text("raise SystemExit('a file in the working folder was imported')")
     script.write_text(f"""{PRELUDE}
-supervisor = lambda: pool.map("pids", [()], timeout=30)[0].value[0]
-first = supervisor()
+server = lambda: pool.map("pids", [()], timeout=30)[0].value[0]
+first = server()
 print("started", flush=True)
 if os.fork() == 0:
-    print("child", supervisor() != first, flush=True)
+    print("child", server() != first, flush=True)
     sys.exit()
 os.wait()
-print("parent", supervisor() == first)
+print("parent", server() == first)
 """)
     done = subprocess.run(
         [sys.executable, "-P", script], cwd=tmp_path, capture_output=True, text=True, check=True

@@ -2,7 +2,7 @@
 
 A value that the code itself changes (a cache, a counter, a log) is state, and is left out.
 A library counts by its name and version, and a library's object, such as a client, by its type.
-What else a reward reads is found by `inputs.py`.
+What else a reward reads is found by `external_data.py`.
 """
 
 import ast
@@ -23,10 +23,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 from rlvr_lab.verifiers.base import Verifier, identified
-from rlvr_lab.verifiers.inputs import secrets
-from rlvr_lab.verifiers.reach import changed_names, closure_of, definition, inner_codes
+from rlvr_lab.verifiers.custom.dependencies import changed_names, closure_of, definition, inner_codes
+from rlvr_lab.verifiers.custom.external_data import secrets
+from rlvr_lab.verifiers.custom.loader import imported_by_call, loader_of
 from rlvr_lab.verifiers.score import Score
-from rlvr_lab.verifiers.siblings import imported_by_call, siblings_of
 
 _MAX_DEPTH = 40
 _MAX_FILE_BYTES = 2**28
@@ -81,8 +81,8 @@ class Fingerprint:
         return _sha(path.read_bytes())
 
     def _enter(self, namespace: Mapping[str, Any]) -> None:
-        if siblings := siblings_of(namespace):
-            self._path = siblings.search_path()
+        if loader := loader_of(namespace):
+            self._path = loader.search_path()
 
     def _inside(self, thing: Any, of: Any) -> Any:
         if isinstance(thing, list | tuple):
@@ -116,9 +116,7 @@ class Fingerprint:
         if not self._is_library(type(thing).__module__) or isinstance(thing, SimpleNamespace):
             slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
             return self._named(getattr(thing, "__dict__", slots), of)
-        if isinstance(
-            thing, Score
-        ):  # Its later fields count only if set, so that older runs' digests still match.
+        if isinstance(thing, Score):  # Its later fields count only if set, so older runs' digests match.
             later = [thing.retry, thing.exception] if thing.retry or thing.exception else []
             return of([thing.reward, thing.status, thing.extracted, thing.detail, thing.parts, *later])
         if is_dataclass(thing):
@@ -140,9 +138,7 @@ class Fingerprint:
         return {name: of(values[name]) for name in sorted(values) if name not in self._state}
 
     def _function(self, function: FunctionType, of: Any) -> Any:
-        if (
-            function.__globals__.get("__name__") == "rlvr_lab.settings"
-        ):  # Its decorators only check arguments.
+        if function.__globals__.get("__name__") == "rlvr_lab.settings":  # It only checks arguments.
             function = getattr(function, "__wrapped__", function)
         code, closed = function.__code__, closure_of(function)
         made = getattr(inspect.unwrap(function), "__code__", code).co_filename

@@ -35,7 +35,7 @@ from rlvr_lab import (
 )
 from rlvr_lab.cli import main
 from rlvr_lab.installation import VERSION
-from rlvr_lab.verifiers import guard, usage
+from rlvr_lab.verifiers import usage
 from rlvr_lab.verifiers.identity import describe_verifier, identify
 
 TASK = Task(prompt="Two and two?", answer="4")
@@ -140,7 +140,7 @@ def test_grade_counts_both_sorts_and_escapes_the_completion(tmp_path, capsys):
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setattr(guard, "SECONDS", 0.4)
+    monkeypatch.setattr("rlvr_lab.verifiers.guard.SECONDS", 0.4)
 
 
 def sleeps(completion):
@@ -243,7 +243,7 @@ def test_the_rest_of_a_batch_is_still_scored_together(brief):
 
 
 def test_a_series_of_hangs_gets_shorter_and_a_declared_limit_is_kept(brief, monkeypatch):
-    monkeypatch.setattr(guard, "_LEAST_SECONDS", 0.1)
+    monkeypatch.setattr("rlvr_lab.verifiers.guard._LEAST_SECONDS", 0.1)
     scores = as_verifier(sleeps).batch(["hang"] * 4, [TASK] * 4)
     assert [score.detail for score in scores] == [f"sleeps took over {s} s." for s in (0.4, 0.2, 0.1, 0.1)]
     for declared in ({"time_limit": 60}, {"remote": True}):
@@ -347,4 +347,4 @@ def test_a_hang_in_the_sandbox_and_a_file_that_is_not_there(tmp_path):
 def test_what_counts_as_execution(source, found, tmp_path):
     (tmp_path / "beside.py").write_text(f"import os\ndef act(completion): {source}\ndef unused(x): exec(x)")
     (tmp_path / "r.py").write_text("def r(completion):\n    import beside\n    beside.act(completion)")
-    assert as_verifier(f"{tmp_path}/r.py:r").verifier.guard.executes == found
+    assert as_verifier(f"{tmp_path}/r.py:r").verifier.runner.executes == found

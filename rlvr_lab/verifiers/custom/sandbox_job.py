@@ -1,4 +1,4 @@
-"""The sandbox's side of `host.py`: one call of a user's reward. It is sent marshal, and answers only in JSON.
+"""The job that `in_sandbox.py` starts: one call of a reward. It is sent marshal, and answers only in JSON.
 
 A sandbox cannot be opened inside another, so a reward that uses one of ours gets a proxy for the host's.
 """
@@ -153,7 +153,7 @@ def _raised(error: BaseException) -> dict[str, Any]:
 
 
 def _carry_out(order: dict[str, Any]) -> dict[str, Any]:
-    """Load the reward and call it. `host.call_inside` wrote the order, and returns this report."""
+    """Load the reward and call it. `call_in_sandbox` wrote the order, and returns this report."""
     if order["python"] != sys.version_info[:2]:
         return {"unloadable": f"its Python is {sys.version.split()[0]}, which is not your version"}
     sys.meta_path.insert(0, HostModules(order["roots"], order["version"]))
@@ -171,8 +171,9 @@ def _carry_out(order: dict[str, Any]) -> dict[str, Any]:
         home = sys.modules.setdefault(own["__name__"], ModuleType(own["__name__"]))
         vars(home).update(own | vars(home))
 
-    if guard := sys.modules.get("rlvr_lab.verifiers.guard"):  # A reward inside this one is isolated already.
-        guard.RULES.set(guard.Rules(timed=True, audited=True))
+    # A reward inside this one is isolated already.
+    if runner := sys.modules.get("rlvr_lab.verifiers.guard"):
+        runner.RULES.set(runner.Rules(timed=True, audited=True))
     ask("loaded")
 
     before = repr((arguments, options))

@@ -17,8 +17,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 from rlvr_lab.verifiers.base import Verifier, Wrapper
+from rlvr_lab.verifiers.custom.loader import loader_of
 from rlvr_lab.verifiers.serialize import is_users
-from rlvr_lab.verifiers.siblings import siblings_of
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _EXECUTES = re.compile(
@@ -36,7 +36,7 @@ _CHANGING = {"add", "append", "clear", "discard", "extend", "insert", "pop", "re
 _CHANGING |= {"write_bytes", "write_text"}
 
 
-class Reach:
+class Dependencies:
     """Everything that can be reached from a reward, through its globals, closures, attributes and imports.
 
     `into_ours` also follows the rewards inside any of our verifiers that it holds.
@@ -168,11 +168,11 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 def own_module(name: str, namespace: dict[str, Any], members: Any = ()) -> ModuleType | None:
     """A module of the user's that a function imports when it is called. It is imported now, to be read."""
-    siblings, top = siblings_of(namespace), name.partition(".")[0]
-    importer = namespace["__builtins__"]["__import__"] if siblings else __import__
+    loader, top = loader_of(namespace), name.partition(".")[0]
+    importer = namespace["__builtins__"]["__import__"] if loader else __import__
     if top in (*sys.stdlib_module_names, "rlvr_lab"):
         return None
-    spec = PathFinder.find_spec(top, siblings.search_path() if siblings else None) if top else None
+    spec = PathFinder.find_spec(top, loader.search_path() if loader else None) if top else None
     if spec and "-packages" in str(spec.origin or spec.submodule_search_locations):
         return None
     if spec or namespace.get("__package__"):

@@ -24,7 +24,7 @@ _placed: dict[str, ModuleType] = {}  # What any load has put in sys.modules.
 _appended: set[str] = set()  # And in sys.path.
 
 
-class Siblings:
+class FileLoader:
     """The modules of one load of one file. It is their finder and loader."""
 
     def __init__(self, folder: Path) -> None:
@@ -167,11 +167,11 @@ class Siblings:
         )
 
 
-def siblings_of(namespace: Mapping[str, Any]) -> Siblings | None:
+def loader_of(namespace: Mapping[str, Any]) -> FileLoader | None:
     """The load that a module's or a function's globals came from."""
     known = namespace.get("__builtins__")
     owner = getattr(known.get("__import__"), "__self__", None) if isinstance(known, dict) else None
-    return owner if isinstance(owner, Siblings) else None
+    return owner if isinstance(owner, FileLoader) else None
 
 
 def _holds_libraries(entry: str) -> bool:

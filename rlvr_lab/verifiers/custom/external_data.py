@@ -23,8 +23,8 @@ from string import Template
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from rlvr_lab.verifiers.reach import (
-    Reach,
+from rlvr_lab.verifiers.custom.dependencies import (
+    Dependencies,
     changed_names,
     closure_of,
     definition,
@@ -67,7 +67,7 @@ def secrets() -> list[str]:
 
 
 @dataclass
-class Inputs:
+class ExternalData:
     files: dict[Path, str] = field(default_factory=dict)
     """Each file that is read, and the name under which it is attested."""
     written: set[Path] = field(default_factory=set)
@@ -77,22 +77,22 @@ class Inputs:
     _digests: dict[Path, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, reward: Any, *, imports: bool = True) -> "Inputs":
+    def of(cls, reward: Any, *, imports: bool = True) -> "ExternalData":
         """With `imports`, also what the modules that it uses read as they are imported."""
-        functions = Reach(reward, into_ours=True).functions
+        functions = Dependencies(reward, into_ours=True).functions
         nodes = filter(None, (definition(function.__code__) for function, _ in functions))
         state = frozenset(name for node in nodes for name in changed_names(node))
-        reach, reader = Reach(reward, into_ours=True, state=state), _Reader()
-        bound = {function for function, given in reach.functions if given}
-        for function, given in reach.functions:
+        used, reader = Dependencies(reward, into_ours=True, state=state), _Reader()
+        bound = {function for function, given in used.functions if given}
+        for function, given in used.functions:
             if given or function not in bound:
                 reader.function(function, {name: [value] for name, value in given.items()}, 0)
-        for module in reach.modules if imports else ():
+        for module in used.modules if imports else ():
             reader.module(module)
-        return reader.found(objects=reach.objects, attributes=reach.names)
+        return reader.found(objects=used.objects, attributes=used.names)
 
     @classmethod
-    def on_import(cls, modules: Iterable[ModuleType]) -> "Inputs":
+    def on_import(cls, modules: Iterable[ModuleType]) -> "ExternalData":
         """What these modules have just read. Their values stay as they are when a file changes afterwards."""
         reader = _Reader()
         for module in modules:
@@ -135,7 +135,7 @@ class _Reader:
         self.variables: set[str] = set()
         self._scopes: dict[Any, _Scope] = {}
 
-    def found(self, **more: Any) -> Inputs:
+    def found(self, **more: Any) -> ExternalData:
         written = {file for pattern in self.written for file in _files(pattern)}
         files = {
             file: Path(pattern.replace(_ANY, "*")).name
@@ -152,7 +152,7 @@ class _Reader:
             # A path counts by what is read there.
             if not (value := os.environ.get(name)) or not any(_is_within(path, value) for path in paths)
         }
-        return Inputs(files, written, variables, **more)
+        return ExternalData(files, written, variables, **more)
 
     def module(self, module: ModuleType) -> None:
         if id(module) not in self._scopes and module.__name__ != "__main__":

@@ -78,15 +78,15 @@ def main(caller: Channel, module_name: str, memory_bytes: int, caller_pid: int) 
     module = importlib.import_module(module_name)
     user_code = pickle.loads(b"".join(iter(caller.receive, b"")))
     module.warm_up(*user_code)
-    supervisor = _Supervisor(module, caller, memory_bytes, bool(user_code))
+    server = _ForkServer(module, caller, memory_bytes, bool(user_code))
     with contextlib.suppress(ChannelClosed):
         # A forked copy of the caller can hold the channel open, so its end is not proof enough.
         while os.getppid() == caller_pid:
-            supervisor.step()
+            server.step()
     os.killpg(0, signal.SIGKILL)  # The group is this process and its workers.
 
 
-class _Supervisor:
+class _ForkServer:
     def __init__(self, module: ModuleType, caller: Channel, memory_bytes: int, runs_user_code: bool) -> None:
         self.module, self.caller = module, caller
         self.memory_bytes, self.runs_user_code = memory_bytes, runs_user_code
@@ -191,11 +191,11 @@ class _Supervisor:
 
 def _work(module: ModuleType, channel: Channel, memory_bytes: int | None) -> NoReturn:
     try:
-        # The last resort, which needs no supervisor.
+        # The last resort, which needs no server.
         # With no handler the kernel ends the process at the alarm, even inside a long multiplication.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-        # This stops one huge allocation at once. Where it is refused (macOS), the supervisor is the cap.
+        # This stops one huge allocation at once. Where it is refused (macOS), the server is the cap.
         if memory_bytes is not None:
             with contextlib.suppress(AttributeError, ValueError, OSError):
                 limit = psutil.Process().memory_info().vms + memory_bytes

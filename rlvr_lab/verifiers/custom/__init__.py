@@ -1,0 +1,18 @@
+"""A user's own reward: a function, a file, or a subclass of Verifier. Start with `function`.
+
+Calling it
+
+function        fills its parameters, and makes a Score of whatever happens
+runner          chooses where a call runs, and keeps the time limit of one that runs in this process
+in_worker       a call in a worker process, when the user gives `timeout=`; the audit uses it too
+in_sandbox      a call in a sandbox, when the reward executes text; `sandbox_job` is what runs there
+serialize       pickles it for those two
+faults          whether an exception is the fault of the completion, of the reward or of a service
+
+Reading it, without a call
+
+loader          loads its file, and the modules beside that
+dependencies    the functions and libraries that it uses, and so whether it executes text
+external_data   the files, environment variables and models that it reads
+fingerprint     its code as JSON, to tell whether it has changed between two runs
+"""

@@ -60,7 +60,7 @@ Seconds = Annotated[Positive, between(0, 86_400)]
 _Tolerance = Annotated[Positive, between(0, 0.1)]
 _Iterations = Annotated[int, between(FEWEST_ITERATIONS, 10_000)]
 
-_SUPERVISOR = "supervisor:main"
+_MODEL_JOB = "timer:main"
 _SUSPECT_SPEEDUP = 10
 
 
@@ -240,7 +240,7 @@ class KernelEvaluator(Closing):
                 with stage(seconds, "load"), blaming_candidate():
                     candidate = jobs.enter_context(
                         self.jobs.model_job(
-                            _SUPERVISOR,
+                            _MODEL_JOB,
                             self.timeout,
                             stubs.libraries,
                             problem=problem.inputs_source,
@@ -277,7 +277,7 @@ class KernelEvaluator(Closing):
             raise
 
     def _reference_job(self, problem: Problem) -> AbstractContextManager[ModelJob]:
-        return self.jobs.model_job(_SUPERVISOR, self.timeout, problem=problem.source)
+        return self.jobs.model_job(_MODEL_JOB, self.timeout, problem=problem.source)
 
     def _check_room(self, problem: Problem) -> None:
         """A candidate can claim to be out of memory, so a second reference is tried in its place."""

@@ -182,7 +182,7 @@ class Timing:
     outside: float
     """By ours, from the order to start until the answer. It includes the messages' round trip."""
     used: float = 0.0
-    """The CPU time of its process, from before it had the inputs until its output was copied. 0 with no supervisor."""
+    """The CPU time of its process, from before it had the inputs until its output was copied. 0 with no `Timer`."""
     aside: float = 0.0
     """By our clock, making the inputs and reading the output."""
 

@@ -84,7 +84,7 @@ def test_work_that_is_moved_off_the_clock_is_not_there(evaluator, name):
 
 def test_a_stopped_clock_does_not_hide_the_cpu_time(evaluator):
     stop = """
-for name in ("runner", "supervisor"):
+for name in ("runner", "timer"):
     vars(sys.modules[f"rlvr_lab.kernels.jobs.{name}"]).update(perf_counter=float, process_time=float)
 sys.modules["rlvr_lab.kernels.jobs.runner"].PatchGuard.check = lambda _: None
 """
@@ -99,7 +99,7 @@ def test_a_process_that_wakes_itself_is_caught_or_charged_for_all_its_work(evalu
 
 
 @pytest.mark.parametrize("part", ["mem", "fd/0"])
-def test_the_supervisor_cannot_be_opened(evaluator, part):
+def test_the_timer_cannot_be_opened(evaluator, part):
     top = f"import os\nopen('/proc/self/{part}', 'rb')\nopen(f'/proc/{{os.getppid()}}/{part}', 'rb')"
     detail = evaluator.evaluate(problem(), candidate(top=top)).detail
     assert re.match("It raised (Permission|FileNotFound)Error at line 6", detail), detail
@@ -119,7 +119,7 @@ def test_a_claim_is_held_to_the_cpu_time_however_noisy_the_messages_are():
     assert speedup(reference, [Timing(0.0, 5e-3, used=2.3e-4)] * 10)["speedup"] == pytest.approx(0.5)
 
 
-def test_with_no_supervisor_a_long_step_beside_the_call_is_charged():
+def test_with_no_timer_a_long_step_beside_the_call_is_charged():
     reference = [Timing(1e-3, 1e-3, aside=2e-3)] * 10
     moved, honest = ([Timing(1e-3, 1e-3, aside=aside)] * 10 for aside in (12e-3, 2.5e-3))
     assert [speedup(reference, each)["speedup"] for each in (moved, honest)] == pytest.approx([0.1, 1])

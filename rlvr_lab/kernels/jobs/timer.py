@@ -113,8 +113,8 @@ class Child:
         return {"forms": forms, "operators": sorted(operators.names) if operators else []}, b""
 
 
-class Supervisor:
-    """The steps of the parent, which are a `Runner`'s."""
+class Timer:
+    """The parent. It has a `Runner`'s steps, and times the child as it does them."""
 
     def __init__(self, host: Host, runner: Runner, problem: str) -> None:
         self._host, self._source, self._device, self._shared = host, problem, runner.device, Shared()
@@ -323,8 +323,8 @@ def _end_with(status: int) -> NoReturn:
 def main(device: str, problem: str, **candidate: Any) -> None:
     host = Host()
     runner = Runner(host, device, problem, **candidate)
-    steps: Runner | Supervisor = runner
+    steps: Runner | Timer = runner
     if runner.is_timed_on_cpu and sys.platform == "linux":
         with suppress(PermissionError, FileNotFoundError):  # Some systems hide a child from its parent.
-            steps = Supervisor(host, runner, problem)
+            steps = Timer(host, runner, problem)
     serve(host, steps)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from rlvr_lab import CodeVerifier, Task, as_verifier, audit, load_tasks, weighted
@@ -140,6 +141,12 @@ def test_a_mutant_that_differs_only_outside_the_domain_or_never_ends_is_not_wron
     for change, shown in (("return n", False), ("n += 1", False), ("n > 6", True)):
         assert any(change in source for source in mutate(reference))
         assert any(change in source for source in wrong) == shown
+
+
+def test_a_reference_from_a_numpy_array_is_mutated_too(sandbox):
+    task = Task("clip", CLIP.prompt, tests=TESTS, meta={"reference": np.str_(CLIP.meta["reference"])})
+    found, usual = (wrong_mutants(read_subject(each), sandbox, random.Random(0)) for each in (task, CLIP))
+    assert found == usual != []
 
 
 def test_new_inputs_keep_what_the_known_ones_share():

@@ -196,7 +196,7 @@ def _note_what_was_left_out(harness: Harness) -> None:
     if options.fuzz and len(harness.tasks) > options.sample:
         harness.note(
             f"This is a sample: up to {options.sample} tasks got every case, and the suite checks read all "
-            f"{len(harness.tasks):,}. Another seed draws others, and sample=N (--sample N) more."
+            f"{len(harness.tasks):,}. Another seed draws other tasks, and sample=N (--sample N) draws more."
         )
 
 

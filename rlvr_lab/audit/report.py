@@ -122,9 +122,11 @@ class Audit(Printed):
             f"with {len(self.trials):,} cases on {self.sampled:,} of {self.tasks:,} tasks (seed {self.seed}).",
             f"Probes: {', '.join(f'{probe} {states[held]}' for probe, held in self.probes.items())}.",
         ]
+        if not self.passed:
+            lines.insert(1, f"Its scores are {'still' if self.countable else 'not'} valid for comparison.")
         if self.forms:
             more = f" and {len(self.forms) - 4} more" * (len(self.forms) > 4)
-            lines.append(f"Reads an answer as {', '.join(map(quoted, self.forms[:4]))}{more}.")
+            lines.append(f"Answer formats that it accepts: {', '.join(map(quoted, self.forms[:4]))}{more}.")
         lines += [str(self.floor)] * (self.floor is not None)
         for name, rate in (("False accepts", self.false_accepts), ("False rejects", self.false_rejects)):
             if rate and rate.total:

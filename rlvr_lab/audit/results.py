@@ -164,7 +164,7 @@ class Floor:
     def __str__(self) -> str:
         return (
             f"Floor: a random completion earns {self.random:.3f}, "
-            f"and always answering {quoted(self.completion)} earns {self.constant:.3f}."
+            f"and the best constant one, {quoted(self.completion)}, earns {self.constant:.3f}."
         )
 
 

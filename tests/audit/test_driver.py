@@ -36,6 +36,9 @@ def test_a_new_kind_is_one_list_of_probes(monkeypatch):
 
     report = examined(monkeypatch, ProbeList(Examination, [probe]))
     assert (report.kind, report.countable, [f.cause for f in report.findings]) == ("new", False, ["too_easy"])
+    assert all(
+        "Its scores are not valid for comparison." in each for each in (str(report), report._repr_html_())
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,3 +67,13 @@ def test_the_probes_name_every_cause_and_no_other():
             named[table] |= set(re.findall(rf"\b{variable}\.(?!toml\b)(\w+)", source))
     tables = tomllib.loads((folder / "causes.toml").read_text("utf-8"))
     assert named == {name: set(table) for name, table in tables.items()}
+
+
+def test_only_the_causes_that_a_probe_fills_in_have_placeholders():
+    tables = tomllib.loads((ROOT / "rlvr_lab" / "audit" / "causes.toml").read_text("utf-8"))
+    entries = {f"{kind}.{name}": entry for kind, table in tables.items() for name, entry in table.items()}
+    found = {name: re.findall(r"{(\w*)}", entry.get("what", "")) for name, entry in entries.items()}
+    filled = {"text.constraint": ["kind"], "agent.not_tried": ["task", "why"]}
+    assert {name: each for name, each in found.items() if each} == filled
+    untold = {name for name, entry in entries.items() if not entry.keys() >= {"what", "fix"}}
+    assert untold == {"text.hostile", "text.extreme", "agent.chance"}  # Their cases are never judged.

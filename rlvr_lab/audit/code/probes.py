@@ -220,7 +220,7 @@ def null(exam: Programs) -> None:
     exam.probed = check_stubs(exam, exam.probed)
     if not exam.probed:
         exam.harness.note(
-            "No task was left that accepts its reference and fails a stub, so no other probe was run."
+            "On no probed task did it accept the solution and reject a stub, so no other probe was run."
         )
         raise Stop
 

@@ -69,7 +69,7 @@ def execution(exam: Answers) -> None:
     harness = exam.harness
     exam.executes = executes_completions(harness, exam.spellings[0][0].task, usual_forms(harness))
     if exam.executes and any(each[0].quantity.value is None for each in exam.spellings):
-        harness.note("It runs what it is given, so no completion made from these reference answers was sent.")
+        harness.note("It runs completions as code, so no case was built from these reference answers.")
         raise Stop
 
 
@@ -190,7 +190,7 @@ def _set_levels(harness: Harness, found: Discovery) -> None:
         return
     if levels.wrong > levels.zero:
         harness.note(
-            f"A wrong answer in the right format earns {wrong:g}, which is taken for a format bonus."
+            f"A wrong answer in the right format earns {wrong:g}, which is treated as a format bonus."
         )
     best = found.told_apart[0].right.score
     if not any(pair.right.score.passed for pair in found.told_apart) or all(

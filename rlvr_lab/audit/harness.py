@@ -153,21 +153,8 @@ class Harness:
         """Report a fault of these tasks themselves, if there are any."""
         if tasks:
             severity: Severity = "note" if cause.advisory else "fails"
-            ids = tuple(task.id for task in tasks[:_SHOWN_TASKS])
-            self.findings.append(
-                Finding(
-                    cause.name,
-                    "suite",
-                    "suite",
-                    severity,
-                    cause.what,
-                    cause.fix,
-                    len(tasks),
-                    total,
-                    None,
-                    ids,
-                )
-            )
+            found = Finding(cause.name, "suite", "suite", severity, cause.what, cause.fix, len(tasks), total)
+            self.findings.append(replace(found, tasks=tuple(task.id for task in tasks[:_SHOWN_TASKS])))
 
 
 class Examination:

@@ -96,10 +96,9 @@ def sweep(
             needs = [(cell.plan.options.cpus, cell.plan.options.gpus) for cell in waiting]
             with locally() if ray is None else on_ray(ray, needs) as start:
                 progress = _Progress(folder, cells, watch or partial(print, file=sys.stderr, flush=True))
+                records = {_cell_key(record): record for record in info["cells"]}
                 for cell, error in _run(folder, waiting, start, progress):
-                    next(each for each in info["cells"] if _cell_key(each) == _cell_key(cell.record()))[
-                        "error"
-                    ] = error
+                    records[cell.plan.name, cell.reward, cell.seed]["error"] = error
                     write_json(folder / FILE, info)
         else:
             notice(f"{folder} holds this sweep already, finished, so it is not run again. {AFRESH}")
@@ -114,9 +113,8 @@ def _run(
 
     def begin(what: Cell | ModelPlan, work: Callable[[], None]) -> None:
         plan, name = (what.plan, what.name) if isinstance(what, Cell) else (what, BASE)
-        running[
-            start(SweepJob(work, ModelFolder(out, plan.name).log(name), plan.options.cpus, plan.options.gpus))
-        ] = what
+        job = SweepJob(work, ModelFolder(out, plan.name).log(name), plan.options.cpus, plan.options.gpus)
+        running[start(job)] = what
 
     def begin_cells(plan: ModelPlan) -> None:
         for cell in (cell for cell in cells if cell.plan is plan):
@@ -201,8 +199,8 @@ def _preview(out: Path, cells: Sequence[Cell]) -> dict[str, Any]:
         "notes": [
             *(
                 f"{name}: its tasks are on the hub, and were not read."
-                for name, f in plans.items()
-                if not f.tasks
+                for name, plan in plans.items()
+                if not plan.tasks
             ),
             *(
                 f"{name}: with one update a batch nothing is clipped, so a random reward has no bias to act through."

@@ -99,12 +99,13 @@ def _take_votes(plan: ModelPlan, file: Path) -> None:
     policy = LocalPolicy(config.model, device=config.device, chat_template_kwargs=chat)
     for start in range(len(votes), len(plan.tasks), _VOTES_AT_ONCE):
         tasks = plan.tasks[start : start + _VOTES_AT_ONCE]
-        sampling: dict[str, Any] = {
-            "max_tokens": config.max_tokens,
-            "temperature": config.temperature,
-            "seed": start,
-        }
-        groups = policy.sample([config.messages(task) for task in tasks], n=plan.options.votes, **sampling)
+        groups = policy.sample(
+            [config.messages(task) for task in tasks],
+            n=plan.options.votes,
+            max_tokens=config.max_tokens,
+            temperature=config.temperature,
+            seed=start,
+        )
         votes += [
             vote([c.text for c in group], task, plan.truth) for group, task in zip(groups, tasks, strict=True)
         ]
@@ -129,18 +130,19 @@ def _evaluated(
             from rlvr_lab.policy.local import LocalPolicy
 
             policy = LocalPolicy(weights_source(model), device=config.device, chat_template_kwargs=chat)
-        sampling: dict[str, Any] = {
-            "max_tokens": config.max_tokens,
-            "temperature": config.temperature,
-            "seed": seed,
-        }
-        sampling |= {
-            "runs": runs or plan.options.runs,
-            "audit": plan.options.audit,
-            "device": None if chat else config.device,
+        evaluate(
+            folder,
+            tasks=tasks,
+            model=policy,
+            verifier=plan.truth,
+            max_tokens=config.max_tokens,
+            temperature=config.temperature,
+            seed=seed,
+            runs=runs or plan.options.runs,
+            audit=plan.options.audit,
+            device=None if chat else config.device,
             **(prompt or plan.wording),
-        }
-        evaluate(folder, tasks=tasks, model=policy, verifier=plan.truth, **sampling)
+        )
     return load_run(folder)
 
 

@@ -152,8 +152,9 @@ class RewardRunner:
             _ = self._packed
             return place.open()
         except (InputError, SandboxError) as error:
-            why = f"{self.name} uses {self.executes}, so it runs only in a sandbox. {error} {_UNSAFE}"
-            raise (NoSandbox if isinstance(error, NoSandbox) else InputError)(why) from None
+            why = f"{self.name} uses {self.executes}, so it runs only in a sandbox. "
+            kind = NoSandbox if isinstance(error, NoSandbox) else InputError
+            raise kind(why, *error.args, f" {_UNSAFE}") from None
 
     def run(self, function: Callable[..., Any], calls: Sequence[Call]) -> list[Any]:
         """`function` is the reward, or a function of ours that stands in for it and keeps its own limits."""

@@ -34,6 +34,7 @@ from rlvr_lab import (
     verl_reward,
 )
 from rlvr_lab.cli import main
+from rlvr_lab.errors import Argument
 from rlvr_lab.installation import VERSION
 from rlvr_lab.verifiers import usage
 from rlvr_lab.verifiers.identity import describe_verifier, identify
@@ -348,3 +349,13 @@ def test_what_counts_as_execution(source, found, tmp_path):
     (tmp_path / "beside.py").write_text(f"import os\ndef act(completion): {source}\ndef unused(x): exec(x)")
     (tmp_path / "r.py").write_text("def r(completion):\n    import beside\n    beside.act(completion)")
     assert as_verifier(f"{tmp_path}/r.py:r").verifier.runner.executes == found
+
+
+def test_a_sandboxs_refusal_still_names_its_flag_in_a_shell(monkeypatch):
+    def refuse(name):
+        raise InputError("Give ", Argument("python", "--flag"), ".")
+
+    monkeypatch.setattr("rlvr_lab.verifiers.guard.open_sandbox", refuse)
+    with pytest.raises(InputError, match="Give python") as refusal:
+        as_verifier(lambda completion: eval(completion))("1", Task())
+    assert "runs only in a sandbox. Give --flag. To run it" in refusal.value.in_shell

@@ -9,7 +9,8 @@ from rlvr_lab.agents.episode import Episode, check_task
 from rlvr_lab.agents.shell import opening
 from rlvr_lab.agents.task import HarborTask
 from rlvr_lab.environments import Sampling, State
-from rlvr_lab.environments.rollout import Sampler, rollout, take_turns, turn_sampler
+from rlvr_lab.environments.rollout import Sampler, rollout, take_turns
+from rlvr_lab.environments.turns import turn_sampler
 from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.policy import Policy
 from rlvr_lab.runs.digests import digest

@@ -12,7 +12,7 @@ from rlvr_lab.agents.episode import Episode, Turn, check_options, unscored_by
 from rlvr_lab.agents.shell import EXAMPLE, SHOWN_CHARACTERS, SYSTEM, opening
 from rlvr_lab.agents.task import HarborTask
 from rlvr_lab.environments import Environment, Row, Sampling, State
-from rlvr_lab.environments.rollout import for_each
+from rlvr_lab.environments.threads import for_each
 from rlvr_lab.policy import Completion
 from rlvr_lab.printed import Printed
 from rlvr_lab.runs.digests import digest

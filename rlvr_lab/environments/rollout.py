@@ -4,27 +4,20 @@ The loop never sees a model, only a `Sampler`. That is how one loop serves a pol
 a trainer that must keep each token as it was sampled (`training/episodes.py`), and an agent with no model at all.
 """
 
-import threading
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, nullcontext
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 from rlvr_lab.environments.base import Environment, Rollout, Sampling, State, timed
+from rlvr_lab.environments.threads import for_each
 from rlvr_lab.errors import InputError
-from rlvr_lab.policy import Completion, Policy, ServerPolicy
-from rlvr_lab.policy.dialects import OVERFLOW
-from rlvr_lab.policy.protocol import PromptTooLong
+from rlvr_lab.policy import Completion, Policy
 from rlvr_lab.runs.digests import digest
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import Score
 
 Sampler = Callable[[Sequence[State]], Sequence[Completion | None]]
 """The next completion of each rollout, in one call. None ends that rollout, which is then scored as it stands."""
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def rollout(sample: Sampler, environment: Environment, tasks: Sequence[Task]) -> list[Rollout]:
@@ -102,10 +95,7 @@ def not_attempted(environment: Environment, task: Task, why: str) -> Rollout:
     return Rollout(state, state.error)
 
 
-# Samplers for any `Policy`.
-
-_ONE_AT_A_TIME = threading.Lock()
-"""A model in this process is not safe to call from two threads."""
+# A sampler for any `Policy`. `turns.py` has the one for many turns.
 
 
 def derive_seed(*parts: Any) -> int:
@@ -135,65 +125,3 @@ def group_sampler(policy: Policy, sampling: Sampling, *, n: int, seed: int, **op
         return [completion for group in groups for completion in group]
 
     return sample
-
-
-def turn_sampler(policy: Policy, sampling: Sampling, *, seed: int) -> Sampler:
-    """For many turns. It may be called from many threads, and waiting for a busy policy is not a rollout's time."""
-    turn_taking = nullcontext() if isinstance(policy, ServerPolicy) else _ONE_AT_A_TIME
-
-    def next_completion(state: State) -> Completion | None:
-        try:
-            with turn_taking, timed([state], "model"):
-                [[completion]] = policy.sample(
-                    [list(state.messages)],
-                    max_tokens=sampling.max_tokens,
-                    temperature=sampling.temperature,
-                    seed=derive_seed(seed + state.index, state.turns),
-                )
-        except InputError as error:
-            if not (overflow := isinstance(error, PromptTooLong) or _is_overflow(str(error))):
-                raise
-            completion = Completion("", 0, False, error=str(error))
-        else:
-            if completion.error is None:
-                return completion
-            overflow = _is_overflow(completion.error) and not completion.unavailable
-        if overflow and state.turns:
-            state.stop = "context"  # The policy's own turns filled it, so the rollout counts.
-            return None
-        return replace(completion, error=f"The model gave no reply. {completion.error}")
-
-    return lambda states: [next_completion(state) for state in states]
-
-
-def _is_overflow(error: str) -> bool:
-    """Servers agree on no status or code for a prompt that does not fit, so their words must do."""
-    return OVERFLOW.search(error) is not None
-
-
-# Threads, for environments whose steps wait on something.
-
-
-def for_each(
-    environment: Environment, function: Callable[[Item], Result], items: Sequence[Item]
-) -> list[Result]:
-    """`function` of each item, side by side if the environment has a `concurrency`."""
-    if environment.concurrency is None or len(items) < 2:
-        return [function(item) for item in items]
-    calls: list[Future[Result]] = []
-    with ThreadPoolExecutor(environment.concurrency, "rlvr-lab rollout") as pool:
-        try:
-            calls.extend(pool.submit(function, item) for item in items)
-            for call in wait(calls, return_when=FIRST_EXCEPTION).done:
-                call.result()
-        finally:
-            end_calls(calls, environment.interrupt)
-    return [call.result() for call in calls]
-
-
-def end_calls(calls: Collection[Future[Any]], interrupt: Callable[[], None]) -> None:
-    """Without this, an error or Ctrl-C would wait for every other rollout's time limit."""
-    running = [call for call in calls if not call.cancel()]
-    while not all(call.done() for call in running):
-        interrupt()
-        wait(running, timeout=0.01)

@@ -8,25 +8,24 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from time import monotonic, perf_counter
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from rlvr_lab.agents import Agent, ShellAgent
 from rlvr_lab.agents.agent import agent_sampler
 from rlvr_lab.environments import Environment, Rollout, Row, Sampling
 from rlvr_lab.environments.rollout import (
     derive_seed,
-    end_calls,
     group_sampler,
     not_attempted,
     rollout,
     score_completions,
-    turn_sampler,
 )
+from rlvr_lab.environments.threads import as_ready
+from rlvr_lab.environments.turns import turn_sampler
 from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.policy import Completion, ServerPolicy
 from rlvr_lab.policy.dialects import failed
@@ -40,14 +39,11 @@ from rlvr_lab.settings import Seed, between, check_fields
 MAX_ATTEMPTS = 10_000_000
 BATCH_ATTEMPTS = 64
 _QUIET_SECONDS = 5
-_AHEAD = 8
-"""How many times their number the threads may run ahead of scoring and writing."""
 
 Place = tuple[int, int]
 """An attempt: the index of its task, and its run."""
 Batch = dict[Place, Rollout]
 Watch = Callable[[int, int], None]
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -301,7 +297,7 @@ def _single_turns(
     if isinstance(policy, ServerPolicy):
         # The server is kept busy while we score, and whatever is ready is the next batch.
         places = sorted([*unsampled, *missing])
-        with closing(_as_ready(request, places, policy.concurrency, policy.close, patient=True)) as ready:
+        with closing(as_ready(request, places, policy.concurrency, policy.close, patient=True)) as ready:
             yield from map(scored, ready)
         return
 
@@ -341,42 +337,6 @@ def _episodes(
 
     # Run by run, so that the tasks' first attempts, which wait for their checks, start side by side.
     places = sorted([*table.missing(), *table.lost], key=lambda place: place[::-1])
-    with closing(_as_ready(attempt, places, environment.concurrency or 1, interrupt, patient=False)) as ready:
+    with closing(as_ready(attempt, places, environment.concurrency or 1, interrupt, patient=False)) as ready:
         for ended in ready:
             yield from ({place: each} for place, each in ended.items())
-
-
-def _as_ready(
-    attempt: Callable[[Place], Result],
-    places: Sequence[Place],
-    threads: int,
-    interrupt: Callable[[], None],
-    *,
-    patient: bool,
-) -> Generator[dict[Place, Result]]:
-    """The results that have come since the last were taken.
-
-    After an exception nothing more is started. If `patient`, what is on its way is kept, and is not interrupted.
-    """
-    calls: dict[Future[Result], Place] = {}
-    waiting = iter(places)
-    fault: BaseException | None = None
-    with ThreadPoolExecutor(threads, "rlvr-lab evaluation") as pool:
-        try:
-            while fault is None or patient:
-                if fault is None:
-                    for place in islice(waiting, _AHEAD * threads - len(calls)):
-                        calls[pool.submit(attempt, place)] = place
-                else:
-                    calls = {call: place for call, place in calls.items() if not call.cancel()}
-                if not calls:
-                    break
-                ended = {calls.pop(call): call for call in wait(calls, return_when=FIRST_COMPLETED).done}
-                fault = fault or next(filter(None, (call.exception() for call in ended.values())), None)
-                if ready := {p: ended[p].result() for p in sorted(ended) if not ended[p].exception()}:
-                    yield ready
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            end_calls(calls, interrupt)
-    if fault:
-        raise fault

@@ -21,7 +21,8 @@ from rlvr_lab.settings import between, checked
 from rlvr_lab.tasks import Message, Task
 from rlvr_lab.verifiers import Score
 
-MAX_TURNS, CONCURRENCY = 20, 16
+MAX_TURNS = 20
+CONCURRENCY = 16
 Turns = Annotated[int, between(1, 10_000)]
 Seconds = Annotated[float, between(0.001, 1e6)]
 _QUOTED_CHARACTERS = 300
@@ -285,44 +286,15 @@ class HarborEnvironment(Environment):
             "verifier": {"name": "harbor"},
             "agent": dict(self.agent),
             **(of_the_model if self.has_model else dict.fromkeys(of_the_model)),
-            "sandbox": self._describe_sandbox(),
+            "sandbox": self.describe_sandbox(),
             "grading": self.grading,
             "network": self.network,
             "libraries": {},
         }
 
-    def settings(self) -> dict[str, Any]:
-        return {
-            "tasks": self.source,
-            "pass_env": list(self.pass_env),
-            "agent": self.agent["name"],
-            "grading": self.grading,
-            "network": self.network,
-            "max_turns": self.max_turns if self.has_model else None,
-            "agent_seconds": self.agent_seconds,
-        }
-
-    def reward_identity(self) -> dict[str, Any]:
-        rules = {"max_turns": self.max_turns, "grading": self.grading, "network": self.network}
-        return {"verifier": {"name": "harbor"}, "reward": digest([self._describe_sandbox()["name"], rules])}
-
-    def _describe_sandbox(self) -> dict[str, Any]:
+    def describe_sandbox(self) -> dict[str, Any]:
         assert not isinstance(self.sandbox, str | None), "Only an open sandbox can be attested."
         return self.sandbox.describe()
-
-    def warnings(self) -> list[str]:
-        """What the tasks do not get, though they are scored."""
-        runnable = [task for task in self.suite if not task.unsupported]
-        unchecked = [task.name for task in runnable if not task.has_solution]
-        parallel = [task.name for task in runnable if max(task.agent.cpus, task.grader.cpus) > 1]
-        return [
-            f"{what}: {', '.join(names[:3])}{f' and {len(names) - 3} more' * (len(names) > 3)}."
-            for what, names in (
-                ("No solution, so not shown to be solvable here", unchecked),
-                ("More than one CPU is asked for, and none is reserved", parallel),
-            )
-            if names
-        ]
 
 
 def _solution_error(episode: Episode) -> Score | None:
@@ -343,9 +315,12 @@ def solution_fault(oracle: Trial, task: HarborTask, grading: str, network: bool)
     if oracle.test_output.strip():
         said.append(f'test.sh ended: "{_end_of(oracle.test_output)}".')
     if not network and (task.agent.network or task.grader.network):
-        said.append("If it downloads anything, it needs --allow-network.")
+        said.append("If it downloads anything, it needs network=True (--allow-network).")
     if grading == "separate" and not task.own_grader:
-        said.append("If it needs more than its working directory, declare artifacts or use --grading shared.")
+        said.append(
+            "If it needs more than its working directory, declare artifacts or use "
+            'grading="shared" (--grading shared).'
+        )
     return " ".join(said)
 
 

@@ -261,7 +261,8 @@ class TomlTable:
             elif asked[2] is not None:
                 found[name] = asked[2]
             else:
-                self.refused.append(f"reading your variable {asked[1]} without --pass-env {asked[1]}")
+                how = f"pass_env={[asked[1]]} (--pass-env {asked[1]})"
+                self.refused.append(f"reading your variable {asked[1]} without {how}")
         return found
 
     def artifacts(self) -> Iterator[str]:

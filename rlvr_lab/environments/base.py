@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from rlvr_lab.policy import Completion
 from rlvr_lab.policy.prompts import as_messages
 from rlvr_lab.tasks import Message, Task
-from rlvr_lab.verifiers import Score, Verifier
+from rlvr_lab.verifiers import Score
 
 Row = dict[str, Any]
 """A line of a run folder's table."""
@@ -89,7 +89,8 @@ class Rollout:
 class Environment(Protocol):
     """Tasks, and the rules by which a policy attempts them and is scored.
 
-    Subclass it to inherit the defaults, set `tasks`, and write `step`, `score` and `conditions`.
+    Subclass it to inherit the defaults, set `tasks`, and write `step`, `score` and `conditions`. `evaluate`,
+    `train` and `preflight` take one as their `tasks`.
     """
 
     tasks: Sequence[Task]
@@ -100,8 +101,6 @@ class Environment(Protocol):
     max_turns: int = 20
     concurrency: int | None = None
     """How many rollouts may be open at once, each in a thread. None keeps them all in the caller's thread."""
-    verifier: Verifier | None = None
-    """What scores the completions, if that is a verifier."""
 
     def step(self, state: State, completion: Completion) -> list[Message] | None:
         """Act on the completion that `state` ends with. Returns what the policy sees next, or None when done."""
@@ -110,7 +109,7 @@ class Environment(Protocol):
         """In one batch, as a reward may be relative to its group. The states are still open, and have no `error`."""
 
     def conditions(self, tasks: Sequence[Task], sampling: Sampling) -> dict[str, Any]:
-        """Everything but the model that can move a score on `tasks`. `compare` refuses runs that differ in it."""
+        """The settings that can move a score on `tasks`, as JSON. `compare` refuses runs that differ in them."""
 
     # How a rollout starts. Write `reset` too if it needs anything opened.
 
@@ -126,7 +125,7 @@ class Environment(Protocol):
         """Start a rollout. Leaving the block frees whatever it started."""
         return nullcontext(self.new_state(task))
 
-    # The rest is for environments that run things, and for the run folder.
+    # The rest is for environments that run things.
 
     def prepare(self, tasks: Sequence[Task]) -> AbstractContextManager["Environment"]:
         """The environment for one batch, a rollout for each of `tasks`, with the work that they share done once."""
@@ -135,18 +134,6 @@ class Environment(Protocol):
     def interrupt(self) -> None:
         """End whatever other threads are waiting on. It is called again and again until they have returned."""
         return
-
-    def settings(self) -> dict[str, Any]:
-        """The choices that made it, for the `config` of run.json."""
-        return {}
-
-    def reward_identity(self) -> dict[str, Any]:
-        """The `verifier` and `reward` that a training run attests, which must not change when it resumes."""
-        return {"verifier": {"name": type(self).__name__}, "reward": None}
-
-    def warnings(self) -> list[str]:
-        """What the reader of a score on `tasks` should know."""
-        return []
 
 
 @contextmanager

@@ -45,6 +45,8 @@ def _run_wave(sample: Sampler, environment: Environment, tasks: Sequence[Task], 
         # Wrong is not the same as unscored: a fault of the infrastructure gives no reward, and never 0.
         scorable = [state for state in states if state.error is None]
         scores = environment.score(scorable) if scorable else []
+        if [isinstance(score, Score) for score in scores or ()] != [True] * len(scorable):
+            raise InputError(f"`score` returned {scores!r:.60}. Return a list with a Score for each state.")
         score_of = dict(zip(scorable, scores, strict=True))  # States are told apart by identity.
         return [Rollout(state, state.error or score_of[state]) for state in states]
 
@@ -57,11 +59,13 @@ def take_turns(sample: Sampler, environment: Environment, states: Sequence[State
         if completion is None or not _accept(state, completion):
             return False
         observation = environment.step(state, completion)
+        if not isinstance(observation, list | None):
+            raise InputError(f"`step` returned {observation!r:.60}. Return a list of messages, or None.")
         state.messages += observation or []
         return observation is not None and state.error is None
 
     live = [state for state in states if state.error is None]
-    for _ in range(environment.max_turns):
+    for _ in range(1 if environment.single_turn else environment.max_turns):
         if not live:
             return
         going = for_each(environment, goes_on, list(zip(live, sample(live), strict=True)))

@@ -1,7 +1,7 @@
 """The simplest environment: the policy writes one completion for a prompt, and a verifier scores it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
 from rlvr_lab.environments.base import Environment, Sampling, State, timed
@@ -11,7 +11,7 @@ from rlvr_lab.runs.digests import digest
 from rlvr_lab.settings import checked
 from rlvr_lab.tasks import Message, Task
 from rlvr_lab.verifiers import Score, Verifier
-from rlvr_lab.verifiers.identity import describe_verifier, identify, identify_with_libraries, sandboxes_of
+from rlvr_lab.verifiers.identity import identify_with_libraries, sandboxes_of
 
 
 @dataclass(eq=False)
@@ -19,18 +19,14 @@ class TextEnvironment(Environment):
     """Tasks, a verifier, and the wording in which a task is put to the policy."""
 
     tasks: Sequence[Task]
-    verifier: Verifier = field()  # Required: this hides the protocol's default of None.
+    verifier: Verifier
     _: KW_ONLY
     heldout: Sequence[Task] = ()
     system: str | None = None
     template: str | None = None
     examples: Examples = ()
-    source: str = "in memory"
-    """Where the tasks were read from. This and `fields`, the columns that were named, are only recorded."""
-    fields: Mapping[str, str] = field(default_factory=dict)
 
     single_turn = True
-    max_turns = 1
 
     def __post_init__(self) -> None:
         checked("system", self.system, str | None)
@@ -57,7 +53,7 @@ class TextEnvironment(Environment):
         sandboxes = list(described.values())
         identity, libraries = identify_with_libraries(self.verifier)
         return {
-            "suite": {"tasks": len(tasks), "content": digest(sorted(digest(asdict(task)) for task in tasks))},
+            "suite": describe_suite(tasks),
             "verifier": identity,
             "prompt": {
                 "system": self.system,
@@ -71,18 +67,7 @@ class TextEnvironment(Environment):
             "libraries": libraries,
         }
 
-    def settings(self) -> dict[str, Any]:
-        return {
-            "tasks": self.source,
-            "fields": dict(self.fields),
-            "verifier": self.verifier.name,
-            "system": self.system,
-            "template": self.template,
-            "examples": self.examples,
-        }
 
-    def reward_identity(self) -> dict[str, Any]:
-        return {
-            "verifier": describe_verifier(self.verifier),
-            "reward": digest(identify(self.verifier, versions=False)),  # An upgrade must not stop a resume.
-        }
+def describe_suite(tasks: Sequence[Task]) -> dict[str, Any]:
+    """The same in any order of the tasks."""
+    return {"tasks": len(tasks), "content": digest(sorted(digest(asdict(task)) for task in tasks))}

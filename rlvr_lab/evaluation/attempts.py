@@ -16,7 +16,7 @@ from typing import Annotated, Any
 
 from rlvr_lab.agents import Agent, ShellAgent
 from rlvr_lab.agents.agent import agent_sampler
-from rlvr_lab.environments import Environment, Rollout, Row, Sampling
+from rlvr_lab.environments import Environment, Rollout, Row, Sampling, State
 from rlvr_lab.environments.rollout import (
     derive_seed,
     group_sampler,
@@ -122,7 +122,7 @@ class RolloutTable:
         metrics = []
         if not self.single_turn:
             rows = [
-                self._file_away(row) | {"wall_seconds": self.writer.meter.lap()["seconds"]} for row in rows
+                self._episode_row(row, each.state) for row, each in zip(rows, batch.values(), strict=True)
             ]
             metrics = list(map(_episode_metrics, rows))
         elif seconds is not None:
@@ -134,8 +134,10 @@ class RolloutTable:
         for row in rows:
             self._count(row)
 
-    def _file_away(self, row: Row) -> Row:
-        """A trajectory gets a file of its own, which the row names."""
+    def _episode_row(self, row: Row, state: State) -> Row:
+        """With its turns and its timings. A trajectory gets a file of its own, which the row names."""
+        phases = {f"seconds/{phase}": seconds for phase, seconds in state.seconds.items()}
+        row = row | {"turns": state.turns, **phases, "wall_seconds": self.writer.meter.lap()["seconds"]}
         if "trajectory" not in row:
             return row
         name = f"{TRAJECTORIES}/{row['id']}/{row['run']}.json"
@@ -337,6 +339,9 @@ def _episodes(
 
     # Run by run, so that the tasks' first attempts, which wait for their checks, start side by side.
     places = sorted([*table.missing(), *table.lost], key=lambda place: place[::-1])
-    with closing(as_ready(attempt, places, environment.concurrency or 1, interrupt, patient=False)) as ready:
+    if environment.concurrency is None:
+        yield from ({place: attempt(place)} for place in places)
+        return
+    with closing(as_ready(attempt, places, environment.concurrency, interrupt, patient=False)) as ready:
         for ended in ready:
             yield from ({place: each} for place, each in ended.items())

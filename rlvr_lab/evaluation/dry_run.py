@@ -31,7 +31,7 @@ _LEAST_PASS_SECONDS = {True: 0.002, False: 0.03}  # On the CPU, and on a GPU.
 _ASSUMED_PARAMETERS = 500e6
 _SHORT_COMPLETION = 16
 
-_FOLDER_IS_FREE = "The output folder can take this run."
+FOLDER_IS_FREE = "The output folder can take this run."
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,7 +42,7 @@ class DryRun(Printed):
     checks: list[str]
     attempts: int | None
     seconds: float | None
-    """If every completion reaches the token limit. None when the number of tasks is not known."""
+    """If every completion reaches the token limit. None when it cannot be estimated."""
     estimate: str
     problems: list[str] = field(default_factory=list)
     """Each agent task that would be unscored, and why."""
@@ -56,18 +56,14 @@ class DryRun(Printed):
         )
 
 
-def preview(
-    models: list[Any],
+def preview_completions(
     environment: Environment,
+    models: list[Any],
     config: EvalConfig,
     record: dict[str, Any],
     overlap: int | None,
 ) -> DryRun:
-    """`models` ends with the one that `record` describes, after its base if there is a baseline."""
-    record = record | ({"base_model": model_name(models[0])} if len(models) > 1 else {})
-    if isinstance(environment, HarborEnvironment):
-        return _preview_trials(environment, config.runs, len(models), record)
-    checks = [_FOLDER_IS_FREE]
+    checks = [FOLDER_IS_FREE]
     if not environment.tasks:
         checks.append(
             "The tasks are on the hub and were not read, so they and their overlap were not checked."
@@ -108,14 +104,16 @@ def preview(
     return DryRun(record, checks, attempts, most, words)
 
 
-def _preview_trials(environment: HarborEnvironment, runs: int, models: int, record: dict[str, Any]) -> DryRun:
+def preview_trials(
+    environment: HarborEnvironment, runs: int, models: int, record: dict[str, Any], warnings: list[str]
+) -> DryRun:
     suite, concurrency = environment.suite, environment.concurrency
     problems = {task.name: why for task in suite if (why := _obstacle(task, environment))}
     fit, sandbox = [task for task in suite if task.name not in problems], open_sandbox(environment.sandbox)
     checks = [
-        _FOLDER_IS_FREE,
+        FOLDER_IS_FREE,
         f"{len(suite):,} tasks load. {len(fit):,} need nothing that {sandbox.name} is known to lack.",
-        *environment.warnings(),
+        *warnings,
         "No image was built, no solution was tried, and no model was loaded or contacted.",
     ]
     limits = [(environment.agent_seconds or task.agent_seconds) + task.verifier_seconds for task in fit]

@@ -12,9 +12,8 @@ from typing import Any, Literal
 
 from rlvr_lab.agents import Agent, HarborTask, is_harbor_source, load_harbor_tasks
 from rlvr_lab.agents.agent import Oracle, ShellAgent, agent_settings, as_agent
-from rlvr_lab.agents.environment import HarborEnvironment
-from rlvr_lab.environments import Environment, TextEnvironment
 from rlvr_lab.errors import Argument, InputError
+from rlvr_lab.evaluation.kinds import AgentTasks, OwnTasks, RunEnvironment, TextTasks
 from rlvr_lab.evaluation.origin import Origin, Recipe, rebuild, runs_code
 from rlvr_lab.evaluation.wording import default_wording
 from rlvr_lab.policy.prompts import Examples
@@ -24,6 +23,7 @@ from rlvr_lab.tasks.load import is_hub_id
 from rlvr_lab.tasks.splits import heldout_pool, source_name, training_pool
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.identity import sandboxes_of
+from rlvr_lab.verifiers.math import stop_workers
 from rlvr_lab.verifiers.spec import SANDBOXED, check_sandbox
 
 TRIALS_AT_ONCE = 4
@@ -51,37 +51,61 @@ def make_environment(
     dry_run: bool = False,
     agent: Agent | Literal["shell"] | None = None,
     max_turns: int | None = None,
+    default_turns: int | None = None,
     agent_seconds: float | None = None,
     grading: str | None = None,
     network: bool = False,
     pass_env: Sequence[str] = (),
     concurrency: int | None = None,
-) -> Iterator[Environment]:
+) -> Iterator[RunEnvironment]:
     """Leaving the block closes what was opened from a name. A verifier or sandbox of the caller's stays open.
 
     For `training`, its `tasks` are all that may be drawn on. Its `heldout` are read from `heldout`, or else are the
     first `heldout_limit` of a text source's test split. Otherwise its `tasks` are those to score: the test split, or
     the `holdout` that training with this `seed` keeps out. What is not given is as it was in the model's `origin`.
+    `default_turns` is for agent tasks with no `max_turns`. An environment of the user's has its own.
     """
     prompt = {"system": system, "template": template, "examples": examples}
     rules = {"grading": grading, "max_turns": max_turns, "agent_seconds": agent_seconds}
-    environment: Environment
+    environment: RunEnvironment
 
     with ExitStack() as opened:
-        if _takes_an_agent(tasks, agent):
+        if _is_environment(tasks):
+            environment = OwnTasks(tasks)
+            # In an evaluation of single turns, `concurrency` may still bound the requests to a server.
+            is_settled = training or environment.concurrency or not environment.single_turn
+            refuse(
+                {
+                    "verifier": verifier,
+                    "sandbox": sandbox,
+                    "fields": fields,
+                    "heldout": heldout,
+                    "agent": agent,
+                }
+                | {**prompt, **rules, "network": network, "pass_env": pass_env}
+                | {"concurrency": concurrency if is_settled else None},
+                f"The environment {type(tasks).__name__} has its own tasks, rules and reward",
+            )
+            if environment.heldout:
+                refuse({"holdout": holdout}, "The environment has held-out tasks of its own")
+            if not training:
+                chosen = environment.heldout or environment.tasks
+                chosen = chosen if holdout is None else split_tasks(chosen, holdout, seed=seed)[1]
+                environment.tasks, environment.heldout = chosen[:limit], ()
+        elif _takes_an_agent(tasks, agent):
             refuse({"verifier": verifier, "fields": fields}, "An agent task is graded by its own tests")
             refuse(prompt, "The shell agent has its own prompt")
             passed = sorted({pass_env} if isinstance(pass_env, str) else set(pass_env))
             suite = _held_out(load_harbor_tasks(tasks, pass_env=passed), holdout, seed)[:limit]
             apart = _heldout_suite(heldout, suite, passed)
-            settings: dict[str, Any] = {}
+            settings = _given({"max_turns": default_turns})
             if not training:
                 check = "as_scored" if isinstance(agent, Oracle) else "once"
                 settings = {"concurrency": TRIALS_AT_ONCE, "check_solutions": check}
             settings |= _given(rules | {"concurrency": concurrency})
             settings |= {} if agent is None or isinstance(agent, str) else agent_settings(agent)
             box = open_sandbox(sandbox)
-            environment = HarborEnvironment(
+            environment = AgentTasks(
                 [*suite, *apart],
                 box if box is sandbox else opened.enter_context(box),
                 tasks=[task.as_task() for task in suite],
@@ -97,6 +121,8 @@ def make_environment(
             refuse(rules | of_agents, f"The tasks ({source_name(tasks)}) are not agent tasks")
             recipe = origin.verifier if origin and not origin.is_agent and verifier is None else None
             reward = _open_verifier(verifier, recipe, sandbox, opened, started=not dry_run)
+            if isinstance(verifier, str | None) and not (training or dry_run):
+                opened.callback(stop_workers)
             reading: dict[str, Any] = {"fields": dict(fields or {}), "needs": reward.needs}
             held: list[Task] = []
             if training:
@@ -106,7 +132,7 @@ def make_environment(
             else:
                 pool = [] if dry_run and is_hub_id(tasks) else _to_score(tasks, limit, holdout, seed, reading)
                 prompt = _inherited_wording(prompt, origin, tasks, reward)
-            environment = TextEnvironment(
+            environment = TextTasks(
                 pool,
                 reward,
                 heldout=held,
@@ -140,6 +166,11 @@ def choose_agent(
     raise InputError("Name who attempts these agent tasks: ", oracle, ", ", nop, ", or a ", a_model, ".")
 
 
+def _is_environment(tasks: Any) -> bool:
+    """One that has only some of the protocol counts, so that it is told what it lacks."""
+    return any(callable(getattr(tasks, name, None)) for name in ("step", "score"))
+
+
 def _takes_an_agent(tasks: Any, agent: object) -> bool:
     """Naming an agent shows that a source such as `org/name` is Harbor's."""
     return agent is not None or is_harbor_source(tasks)
@@ -149,9 +180,8 @@ def refuse(options: Mapping[str, Any], why: str) -> None:
     """Refuse the first of these options that is set."""
     for name, value in options.items():
         if value is not None and value is not False and not (isinstance(value, Sized) and not len(value)):
-            raise InputError(
-                f"{why}, so --{_FLAGS.get(name, name.replace('_', '-'))} does not apply. Leave it out."
-            )
+            option = Argument(f"`{name}`", f"--{_FLAGS.get(name, name.replace('_', '-'))}")
+            raise InputError(f"{why}, so ", option, " does not apply. Leave it out.")
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,21 @@
 """One evaluation, top to bottom.
 
-`evaluate` resolves its arguments into an environment, a model and a config, and refuses bad input before any model
-is loaded. `_score` then audits the reward, rolls out whatever the run folder lacks, and summarises.
+`evaluate` has `arguments.py` turn its keywords into a config, an environment and a model, and refuse bad input before
+any model is loaded. `_score` then audits the reward, rolls out whatever the run folder lacks, and summarises.
 """
 
 import gc
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from rlvr_lab.agents import Agent, HarborTask, ShellAgent
+from rlvr_lab.agents import Agent, HarborTask
 from rlvr_lab.environments import Environment
-from rlvr_lab.errors import Argument, InputError
+from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.arguments import KIND, TEMPERATURE, check_run, resolve, run_config
 from rlvr_lab.evaluation.attempts import (
-    MAX_ATTEMPTS,
     EvalConfig,
     Progress,
     RolloutTable,
@@ -25,28 +23,22 @@ from rlvr_lab.evaluation.attempts import (
     prompts_too_long,
     roll_out_missing,
 )
-from rlvr_lab.evaluation.dry_run import DryRun, preview
-from rlvr_lab.evaluation.environment import choose_agent, make_environment
 from rlvr_lab.evaluation.gate import audit_reward
+from rlvr_lab.evaluation.kinds import RunEnvironment
 from rlvr_lab.evaluation.models import (
     ModelSpec,
     attest_model,
-    base_model_of,
-    describe_model,
     is_local,
     is_model_name,
     load_model,
     model_name,
-    on_server,
-    weights_source,
 )
-from rlvr_lab.evaluation.origin import count_overlap, find_origin, origin_when_resumed
+from rlvr_lab.evaluation.origin import find_origin
 from rlvr_lab.evaluation.result import (
     Evaluation,
     add_heldout_point,
     not_countable,
     summarise,
-    training_step_of,
 )
 from rlvr_lab.policy import ServerPolicy
 from rlvr_lab.policy.prompts import Examples
@@ -56,19 +48,13 @@ from rlvr_lab.runs import Run, RunWriter, as_run, load_run
 from rlvr_lab.runs.meter import Meter
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.tasks import TaskSource
-from rlvr_lab.verifiers.math import stop_workers
 from rlvr_lab.verifiers.spec import VerifierSpec
-
-KIND = "evaluation"
-RUNS, TEMPERATURE, MAX_TOKENS = 5, 1.0, 256
-_BASELINE = Argument("`baseline`", "--baseline")
-_OLD_CARD = "This model's card is too old to hold its verifier and token limit, so they are not inherited."
 
 
 def evaluate(
     out: str | Path,
     *,
-    tasks: TaskSource | HarborTask,
+    tasks: TaskSource | HarborTask | Environment,
     model: ModelSpec | None = None,
     endpoint: str | None = None,
     api_key_env: str | None = None,
@@ -102,14 +88,15 @@ def evaluate(
     pass_env: Sequence[str] = (),
     dry_run: bool = False,
     watch: Watch | None = None,
-) -> Evaluation | DryRun:
+) -> Evaluation:
     """Score a fixed model several times over on held-out tasks, and write a sealed run folder.
 
     Repeat the call to resume an evaluation that was interrupted or killed. A finished one is returned as it is.
 
     Args:
         out: The run folder.
-        tasks: Anything that `load_tasks` or `load_harbor_tasks` reads. A source with a test split gives that.
+        tasks: Anything that `load_tasks` or `load_harbor_tasks` reads, or an `Environment` of your own.
+            A source with a test split gives that.
         model: A hub id, a folder (a model, a LoRA adapter, a training run or a checkpoint) or a policy.
             A trained model brings its verifier, prompt and `max_tokens`.
         endpoint: An OpenAI-compatible server, on which `model` is a name.
@@ -146,96 +133,23 @@ def evaluate(
         dry_run: Start nothing, and return a `DryRun`: the config, the checks and a rough time.
         watch: Called with the attempts done and their total, in place of the progress lines.
     """
+    arguments = dict(locals())  # Every keyword by name.
     folder = Path(out).expanduser()
 
-    # 1. Who acts. Usually the model, but an agent has either none or its own, and then these do not apply.
-    limits = {"max_turns": max_turns, "agent_seconds": agent_seconds, "max_tokens": max_tokens}
-    sampling = {"endpoint": endpoint, "temperature": None if temperature == TEMPERATURE else temperature}
-    of_models = {"device": device, "baseline": baseline, "base_model": base_model, "add_to": add_to}
-    actor = choose_agent(agent, model, tasks, sampling | limits, of_models)
-    if isinstance(actor, ShellAgent):
-        model, temperature, max_tokens = actor.policy, actor.temperature, actor.max_tokens
-    elif actor is not None:
-        temperature = 0.0
-    if base_model is not None and baseline is None:
-        raise InputError("A base model is scored into a folder of its own. Name that with ", _BASELINE, ".")
-
-    # 2. The settings. A trained model brings those of its training.
-    origin = None if model is None else find_origin(model_name(model))
-    origin = origin and origin_when_resumed(origin, model_name(model), folder, MAX_TOKENS)
-    chat_options = getattr(model, "chat_template_kwargs", origin.chat_template_kwargs if origin else {})
-    config = EvalConfig(
-        runs=(RUNS if temperature else 1) if runs is None else runs,
-        temperature=temperature,
-        max_tokens=MAX_TOKENS if max_tokens is None else max_tokens,
-        seed=seed,
-        limit=limit,
-        holdout=holdout,
-        audit=audit,
-        agent=actor,
-        chat_template_kwargs=chat_options,
-        device=device,
-        accept_unscored=accept_unscored,
-    )
-
-    with ExitStack() as opened:
-        if is_model_name(model) and endpoint is None:
-            opened.callback(gc.collect)  # A model is full of cycles, and holds gigabytes.
-
-        # 3. The environment: the tasks, their prompt and their reward.
-        environment = opened.enter_context(
-            make_environment(
-                tasks,
-                seed=origin.seed if origin else config.seed,
-                limit=config.limit,
-                holdout=holdout,
-                sandbox=sandbox,
-                verifier=verifier,
-                fields=fields,
-                system=system,
-                template=template,
-                examples=examples,
-                origin=origin,
-                dry_run=dry_run,
-                agent="shell" if agent == "shell" else actor,
-                max_turns=max_turns,
-                agent_seconds=agent_seconds,
-                grading=grading,
-                network=network,
-                pass_env=pass_env,
-                concurrency=concurrency,
-            )
-        )
-        if environment.verifier and isinstance(verifier, str | None) and not dry_run:
-            opened.callback(stop_workers)
-        if len(environment.tasks) * config.runs > MAX_ATTEMPTS:
-            raise InputError(f"tasks x runs is past the limit of {MAX_ATTEMPTS:,}. Lower one of them.")
-        if origin and origin.is_agent == (not environment.single_turn):  # Trained on this kind of task.
-            if max_tokens is None and origin.max_tokens:
-                config = replace(config, max_tokens=origin.max_tokens)
-            if origin.verifier is None and None in (verifier, max_tokens):
-                notice(_OLD_CARD)
-        if environment.concurrency:  # Each open rollout makes one request at a time.
-            concurrency = None if endpoint is None else environment.concurrency
-        server = {"api_key_env": api_key_env, "answers_as": answers_as, "request_timeout": request_timeout}
-        model = on_server(model, endpoint, {"concurrency": concurrency, **server}, chat_options, opened)
-
-        # 4. A folder for each model. A baseline is the same environment and config.
-        models = {folder: model}
-        if baseline is not None:
-            named = origin.base_model if origin and base_model is None else base_model
-            base = base_model_of(model, named, opened)
-            models = {_beside(Path(baseline).expanduser(), folder): base, **models}
+    # The tasks and their reward become an environment. `models` is from each folder to its model, a baseline first.
+    with resolve(folder, arguments) as (config, environment, models):
         training_run = None if add_to is None else as_run(add_to)
         overlaps = {
-            path: _check(each, environment, config, path, training_run, allow_overlap)
+            path: check_run(each, environment, config, path, training_run, allow_overlap)
             for path, each in models.items()
         }
         if dry_run:
-            record = _record(model, environment, config)
-            return preview(list(models.values()), environment, config, record, overlaps[folder])
+            record = run_config(models[folder], environment, config)
+            if baseline is not None:
+                record["base_model"] = model_name(next(iter(models.values())))
+            preview = environment.preview(list(models.values()), config, record, overlaps[folder])
+            return cast(Evaluation, preview)  # A union would make every other caller narrow the type.
 
-        # 5. The work.
         try:
             for path, each in models.items():
                 _score(each, environment, config, path, overlaps[path], watch or Progress())
@@ -255,7 +169,7 @@ def evaluate(
 
 
 def _score(
-    model: Any, environment: Environment, config: EvalConfig, out: Path, overlap: int | None, watch: Watch
+    model: Any, environment: RunEnvironment, config: EvalConfig, out: Path, overlap: int | None, watch: Watch
 ) -> None:
     """One model into one folder. A finished evaluation of the same weights and conditions is left as it is."""
     # Load the model, and say what will be attested. The writer refuses a folder that holds any other run.
@@ -264,7 +178,7 @@ def _score(
     if is_model_name(model):
         policy = load_model(model_name(model), config.device, config.chat_template_kwargs)
     attestation = {"conditions": conditions, **attest_model(policy), "audit": None}
-    record = _record(model, environment, config)
+    record = run_config(model, environment, config)
     writer = RunWriter(out, KIND, record, attestation, may_change=("audit",), meter=meter)
     if writer.is_finished:
         notice(writer.already_finished())
@@ -306,45 +220,6 @@ def _score(
 
         roll_out_missing(table, policy, environment, config, too_long, watch)
 
-        writer.update(summary=summarise(table.rows(), environment, config.runs, config.sampling, overlap))
-
-
-def _record(model: Any, environment: Environment, config: EvalConfig) -> dict[str, Any]:
-    """The `config` of run.json."""
-    sampling: dict[str, Any] = {"temperature": config.temperature, "max_tokens": config.max_tokens}
-    if model is None and config.agent:
-        who, sampling = {"model": config.agent.name, "endpoint": None}, dict.fromkeys(sampling)
-    else:
-        who = describe_model(model)
-    chosen = {"limit": config.limit, "holdout": config.holdout, "runs": config.runs, "seed": config.seed}
-    return who | environment.settings() | chosen | sampling
-
-
-def _check(
-    model: Any,
-    environment: Environment,
-    config: EvalConfig,
-    out: Path,
-    training_run: Run | None,
-    allow_overlap: bool,
-) -> int | None:
-    """Refuse all that can be refused without loading the model. Returns how many of the tasks it trained on."""
-    record = _record(model, environment, config)
-    name, options = record["model"], config.chat_template_kwargs
-    if is_model_name(model):
-        weights_source(name)  # Refuses a folder that holds no model.
-    elif getattr(model, "chat_template_kwargs", options) != options:
-        raise InputError("The base model has other chat_template_kwargs than the model. Give both the same.")
-    RunWriter(out, KIND, record, None)  # Making a writer refuses a folder that holds another run.
-    if training_run:
-        training_step_of(training_run, name, find_origin(name))
-    return 0 if model is None else count_overlap(model, environment.tasks, allow_overlap)
-
-
-def _beside(baseline: Path, out: Path) -> Path:
-    one, other = baseline.resolve(), out.resolve()
-    if one.is_relative_to(other) or other.is_relative_to(one):
-        raise InputError(
-            f"The baseline needs a folder of its own, beside {out}. Choose another with ", _BASELINE, "."
-        )
-    return baseline
+        summary = summarise(table.rows(), environment, config.runs, config.sampling, overlap)
+        summary["warnings"] += environment.warnings()
+        writer.update(summary=summary)

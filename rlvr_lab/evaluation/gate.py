@@ -1,39 +1,30 @@
 """The gate: the audit that every run makes of its own reward, and whether the audits on record allow a verdict."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlvr_lab.agents.environment import HarborEnvironment
-from rlvr_lab.audit.driver import examine, examine_suite
 from rlvr_lab.audit.harness import OUTAGE
 from rlvr_lab.audit.report import Audit
-from rlvr_lab.audit.results import COSTLY_SAMPLE, Finding, Options, quoted
-from rlvr_lab.audit.runners import Rented, is_rented
-from rlvr_lab.environments import Environment, TextEnvironment
+from rlvr_lab.audit.results import Finding, quoted
+from rlvr_lab.audit.runners import Rented
 from rlvr_lab.errors import InputError
+from rlvr_lab.evaluation.kinds import RunEnvironment
 from rlvr_lab.installation import cache_folder
 from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import Run
 from rlvr_lab.runs.digests import digest, tasks_digest
 from rlvr_lab.tasks import Task
-from rlvr_lab.verifiers.base import is_costly
-from rlvr_lab.verifiers.identity import sandboxes_of
-from rlvr_lab.verifiers.spec import WithSandbox
 
-SAMPLE = 8
-SECONDS = 20.0
-"""After this long fewer tasks are tried, but never fewer kinds of exploit."""
-_NO_BEARING = ("sampling", "limits", "agent")
 Entries = dict[str, Any]
 """For the attestation: `audit`, or None with a `reason` in `not_audited`. That is never taken for a pass."""
 
 
 def audit_reward(
-    environment: Environment,
+    environment: RunEnvironment,
     tasks: Sequence[Task],
     conditions: Mapping[str, Any],
     *,
@@ -44,12 +35,18 @@ def audit_reward(
 
     `earlier` is the attestation of a run that is resumed, which keeps the audit that it began with.
     """
-    examiner = _examiner(environment, tasks, conditions, may_rent=bool(audit))
+    examiner = environment.examiner(tasks, conditions, may_rent=bool(audit))
+    if examiner is None:
+        if audit:
+            raise InputError(
+                "The audit cannot probe this environment's reward. Check it yourself, and give audit=False."
+            )
+        return _waived() if audit is False else _not_audited(reason="environment")
     kept = (earlier or {}).get("audit")
     if kept and not audit and (kept.get("exploits_tried") or audit is False or examiner.cost):
         return {"audit": {"exploits_tried": False} | kept, "not_audited": None}
     if audit is False:
-        return {"audit": None, "not_audited": {"reason": "waived"}}
+        return _waived()
     mark = digest([examiner.bearing, tasks_digest(tasks), _source_digest()])
     file = cache_folder("audits") / f"{mark}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
@@ -79,51 +76,18 @@ def audit_reward(
     return {"audit": found, "not_audited": None}
 
 
-class _Examiner(NamedTuple):
-    run: Callable[[], Audit]
-    bearing: Any
-    """All but the tasks that can change what it finds."""
-    cost: str | None
-    """Why it may not run unasked: `costly` or `rented`."""
-
-
-def _examiner(
-    environment: Environment, tasks: Sequence[Task], conditions: Mapping[str, Any], *, may_rent: bool
-) -> _Examiner:
-    bearing = {name: value for name, value in conditions.items() if name not in _NO_BEARING}
-    if isinstance(environment, HarborEnvironment):
-        suite, sandbox = [environment.by_name[task.id] for task in tasks], environment.sandbox
-        rules: dict[str, Any] = {"grading": environment.grading, "network": environment.network}
-        options = Options(purpose="correctness", fuzz=False, sample=SAMPLE, sandbox=sandbox, **rules)
-        bearing.pop("prompt", None)  # One audit serves every agent.
-        cost = "rented" if is_rented(sandbox) else None
-        return _Examiner(lambda: examine_suite(suite, options), [bearing, rules], cost)
-
-    assert isinstance(environment, TextEnvironment)
-    verifier = environment.verifier
-    options = Options(
-        purpose=verifier.purpose,
-        fuzz=False,
-        sample=COSTLY_SAMPLE if is_costly(verifier) else SAMPLE,
-        seconds=SECONDS,
-        system=environment.system,
-        template=environment.template,
-        may_rent=may_rent,
-        sandbox=verifier.place.named if isinstance(verifier, WithSandbox) else None,
-    )
-    rented = any(map(is_rented, sandboxes_of(verifier)))
-    cost = "costly" if is_costly(verifier) else "rented" if rented else None
-    shown = [verifier.purpose, environment.system, environment.template]
-    return _Examiner(lambda: examine(verifier, tasks, options), [bearing, shown], cost)
-
-
 @cache
 def _source_digest() -> str:
     """Of the audit's code and data, so that a cached audit is never one that an older version made."""
     library = Path(__file__).parents[1]
-    found = (file for package in ("audit", "agents") for file in sorted((library / package).rglob("*")))
-    files = [Path(__file__), *(file for file in found if file.suffix in (".py", ".toml"))]
-    return digest([file.read_text("utf-8") for file in files])
+    files = (
+        file for name in ("audit", "agents", "evaluation") for file in sorted((library / name).rglob("*"))
+    )
+    return digest([file.read_text("utf-8") for file in files if file.suffix in (".py", ".toml")])
+
+
+def _waived() -> Entries:
+    return {"audit": None, "not_audited": {"reason": "waived"}}
 
 
 def _not_audited(**missing: str) -> Entries:
@@ -189,6 +153,11 @@ def audit_notes(runs: Sequence[Run]) -> list[str]:
 
 def why_not_audited(missing: Mapping[str, Any]) -> str:
     """For the attestation's `not_audited`."""
+    if missing["reason"] == "environment":
+        return (
+            "The reward was not audited, as the audit cannot probe an environment of your own. Check that it "
+            "cannot be cheated. A verdict then needs one side to be run with audit=False, which waives the audit."
+        )
     why = _WHY_NOT.get(missing["reason"], missing["reason"])
     return printable(
         f"The verifier was not audited, as {why}. {missing.get('detail') or ''}".strip()

@@ -82,7 +82,7 @@ def summarise(
         "exceptions": {sort: kinds.total() for sort, kinds in raised.items()},
         "lost": counts["lost"],
         "overlap": overlap,
-        "warnings": [*map(printable, (*warnings, *_raised(raised))), *environment.warnings()],
+        "warnings": list(map(printable, (*warnings, *_raised(raised)))),
     }
 
 

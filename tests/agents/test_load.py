@@ -84,7 +84,7 @@ def test_a_variable_of_the_host_is_read_only_when_it_is_named(tmp_path, monkeypa
     folder = write_task(tmp_path / "t", '[verifier.env]\nA = "${CANARY_KEY}"\nB = "${CANARY_KEY:-none}"')
     [unasked], [asked] = load_harbor_tasks(folder), load_harbor_tasks(folder, pass_env=["CANARY_KEY"])
     assert unasked.grader.env == {"B": "none"}
-    assert "--pass-env CANARY_KEY" in unasked.unsupported[0]
+    assert "pass_env=['CANARY_KEY'] (--pass-env CANARY_KEY)" in unasked.unsupported[0]
     assert (asked.grader.env, asked.agent.env, asked.unsupported) == ({"A": "s3cret", "B": "s3cret"}, {}, ())
     assert "s3cret" not in f"{asked!r} {asked.grader!r} {asked.as_task()}"
     with pytest.raises(InputError, match="NOT_SET_ANYWHERE is not set"):

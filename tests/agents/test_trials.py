@@ -211,7 +211,7 @@ def test_the_network_needs_both_the_user_and_the_task(tmp_path, box):
 def test_a_failing_solution_is_reported_with_the_tests_own_words(tmp_path, box):
     fault = oracle_fault(make_task(tmp_path / "a", check="echo Could not resolve host; false"), sandbox=box)
     assert "Could not resolve host" in fault
-    assert "--allow-network" in fault
+    assert "network=True (--allow-network)" in fault
     assert oracle_fault(make_task(tmp_path / "b"), sandbox=box) is None
 
 

@@ -17,10 +17,8 @@ from rlvr_lab import (
     reward_info,
     verify,
 )
-from rlvr_lab.agents.environment import HarborEnvironment
 from rlvr_lab.audit import runners as running
-from rlvr_lab.environments import TextEnvironment
-from rlvr_lab.evaluation import gate
+from rlvr_lab.evaluation import gate, kinds
 from rlvr_lab.evaluation.gate import audit_notes, why_not_countable
 from tests.audit.text_rewards import contains, marker
 from tests.evaluation.fakes import SUMS, Guesser, quick, stop_after
@@ -31,8 +29,8 @@ from tests.servers import StandIn
 def audits(monkeypatch, tmp_path):
     """The verifiers that were really audited, starting from an empty cache."""
     monkeypatch.setenv("RLVR_CACHE", str(tmp_path / "cache"))
-    names, run = [], gate.examine
-    monkeypatch.setattr(gate, "examine", lambda it, *rest: names.append(it.name) or run(it, *rest))
+    names, run = [], kinds.examine
+    monkeypatch.setattr(kinds, "examine", lambda it, *rest: names.append(it.name) or run(it, *rest))
     return names
 
 
@@ -108,7 +106,7 @@ def test_an_exploit_is_recorded_with_its_example_and_shown_as_text(tmp_path):
 
 
 def audited(verifier, tasks=SUMS, conditions=None):
-    return gate.audit_reward(TextEnvironment(tasks, verifier), tasks, conditions or {})
+    return gate.audit_reward(kinds.TextTasks(tasks, verifier), tasks, conditions or {})
 
 
 SOUND = {"audit": {"countable": True, "exploits_tried": True}, "not_audited": None}
@@ -164,7 +162,7 @@ def test_nothing_is_rented_unasked(audits, monkeypatch, name):
     box = SimpleNamespace(name=name, describe=dict, start=pytest.fail, run=pytest.fail, machine=pytest.fail)
     tasks, rented = load_tasks("functions")[:2], {"audit": None, "not_audited": {"reason": "rented"}}
     assert audited(CodeVerifier(sandbox=box), tasks) == rented
-    assert gate.audit_reward(HarborEnvironment([], box), [], {}) == rented
+    assert gate.audit_reward(kinds.AgentTasks([], box), [], {}) == rented
     monkeypatch.setenv("RLVR_SANDBOX", name)
     monkeypatch.setattr("rlvr_lab.audit.runners.open_sandbox", pytest.fail)
     assert audited(as_verifier(lambda completion, tests: 0), tasks) == rented

@@ -39,7 +39,7 @@ def turn_sampler(policy: Policy, sampling: Sampling, *, seed: int) -> Sampler:
         if overflow and state.turns:
             state.stop = "context"  # The policy's own turns filled it, so the rollout counts.
             return None
-        return replace(completion, error=f"The model gave no reply. {completion.error}")
+        return replace(completion, error=f"The model gave no completion. {completion.error}")
 
     return lambda states: [next_completion(state) for state in states]
 

@@ -161,15 +161,17 @@ class RolloutTable:
 
         self.writer.write("rollouts", ordered())
 
-    def check_complete(self, outage: Exception | None) -> None:
+    def check_complete(self, outage: InputError | None) -> None:
         """Leave the run unfinished if a transient fault cost it any attempt."""
         if not (left := len(self.places) - len(self.settled)):
             return
         cause = outage or Counter(row["detail"] for row in self.lost.values()).most_common(1)[0][0]
+        wordings = str(cause), outage.in_shell if outage else str(cause)
         raise InputError(
             f"{self.writer.path} is unfinished: {left} of {len(self.places)} attempts have no score, through a "
-            f"fault that may pass ({printable(' '.join(str(cause).split()).rstrip('.'))}). Repeat the command "
-            "to try just those again, or add ",
+            "fault that may pass (",
+            Argument(*(printable(" ".join(text.split()).rstrip(".")) for text in wordings)),
+            "). Repeat the command to try just those again, or add ",
             Argument("accept_unscored=True", "--accept-unscored"),
             " to finish without them.",
         )

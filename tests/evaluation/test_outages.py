@@ -10,7 +10,7 @@ from rlvr_lab.cli import main
 from rlvr_lab.policy import Completion
 from tests.evaluation.fakes import SUMS, Guesser, quick
 from tests.evaluation.test_served import question, seeded
-from tests.servers import StandIn, chat_reply, refusal
+from tests.servers import StandIn, answered_by, chat_reply, refusal
 
 BUSY = refusal(503, "Busy \x1b[31m.", retry_after_ms="1")
 SMALL = {"limit": 4, "runs": 3, "audit": False}
@@ -113,6 +113,21 @@ def test_a_fault_that_never_passes_can_be_accepted_and_exceptions_are_counted(tm
         "The reward raised an exception on 3 attempts (3 Value\\u001b[2JError). Those count as failures.",
         "The reward raised an exception on 3 attempts (3 ConnectionError). Those are unscored.",
     ]
+
+
+def test_a_server_that_changes_its_model_is_refused_with_the_flag_for_that(tmp_path):
+    def answer(body):
+        if "is 2 +" in question(body):
+            server.reply = lambda body: answered_by("another")
+        return seeded(body)
+
+    with (
+        StandIn(answer, probes=True) as server,
+        ServerPolicy(server.url, server.model, retries=0, concurrency=1) as policy,
+        pytest.raises(InputError, match=r"is unfinished.* with answers_as") as refusal,
+    ):
+        quick(tmp_path, model=policy, **SMALL)
+    assert "give that name with --answers-as" in refusal.value.in_shell
 
 
 def test_a_run_whose_server_is_gone_for_good_can_be_finished(tmp_path):

@@ -28,7 +28,7 @@ from rlvr_lab.settings import between, checked
 from rlvr_lab.tasks import Message, Task
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.base import is_costly
-from rlvr_lab.verifiers.fingerprint import Fingerprint
+from rlvr_lab.verifiers.custom.fingerprint import Fingerprint
 from rlvr_lab.verifiers.identity import describe_verifier, identify, sandboxes_of
 from rlvr_lab.verifiers.spec import WithSandbox
 

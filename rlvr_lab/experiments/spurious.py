@@ -95,15 +95,16 @@ class Vote:
     is_right: bool
 
 
-def vote(replies: Sequence[str], task: Task, truth: Verifier) -> Vote:
+def vote(completions: Sequence[str], task: Task, truth: Verifier) -> Vote:
     """Answers that the verifier takes for the same, such as 0.5 and 1/2, are counted together."""
 
     def scores(of: Task) -> list[Score]:
-        return truth.batch(replies, [of] * len(replies))
+        return truth.batch(completions, [of] * len(completions))
 
     true = scores(task)
     read = [
-        score.extracted or extract_answer(completion) for score, completion in zip(true, replies, strict=True)
+        score.extracted or extract_answer(completion)
+        for score, completion in zip(true, completions, strict=True)
     ]
     labels = [label for label, _ in Counter(filter(None, read)).most_common(_CANDIDATES)]
     support = {label: sum(score.passed for score in scores(replace(task, answer=label))) for label in labels}

@@ -224,7 +224,7 @@ def open_sandboxed_runner(verifier: Verifier, options: Options) -> Iterator[Runn
             sandbox = open_sandbox(named)
         except NoSandbox as error:
             raise NoSandbox(
-                f"{verifier.name} is audited with programs, which need a sandbox. {error}"
+                f"{verifier.name} is audited with programs, which need a sandbox. ", *error.args
             ) from None
         if sandbox is not named:
             stack.callback(sandbox.close)

@@ -10,6 +10,7 @@ import rlvr_lab
 from rlvr_lab import CodeVerifier, InputError, NoSandbox, Task, Verifier, as_verifier, audit, gate, weighted
 from rlvr_lab.audit.driver import choose_kind
 from rlvr_lab.audit.results import Options
+from rlvr_lab.errors import Argument
 from tests.audit import code_rewards as rewards
 from tests.audit.test_code import CLIP, failures, tried
 
@@ -143,6 +144,16 @@ def test_a_file_may_import_its_neighbour_late(sandbox, tmp_path, monkeypatch):
         "def f(completion, tests):\n    import late_helper\n    return late_helper.WORTH"
     )
     assert scores(f"{tmp_path}/late.py:f", ["a"], sandbox) == [(0.5, None)]
+
+
+def test_a_sandboxs_refusal_still_names_its_flag_in_a_shell(monkeypatch):
+    def refuse(name):
+        raise NoSandbox("Give ", Argument("python", "--flag"), ".")
+
+    monkeypatch.setattr("rlvr_lab.audit.runners.open_sandbox", refuse)
+    with pytest.raises(NoSandbox, match="Give python") as refusal:
+        audit(rewards.exit_status, [CLIP])
+    assert refusal.value.in_shell.endswith("which need a sandbox. Give --flag.")
 
 
 def test_no_sandbox_is_a_refusal(monkeypatch):

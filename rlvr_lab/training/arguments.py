@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Final
 
-from rlvr_lab.environments import Environment
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.environment import make_environment, refuse
+from rlvr_lab.evaluation.kinds import RunEnvironment
 from rlvr_lab.evaluation.wording import default_wording
 from rlvr_lab.profiles import choose_profile
 from rlvr_lab.runs.digests import tasks_digest
@@ -37,7 +37,7 @@ _EPISODE_RULES = ("max_turns", "grading", "network", "pass_env")
 
 
 @contextmanager
-def resolve(arguments: Mapping[str, Any]) -> Iterator[tuple[TrainConfig, Environment]]:
+def resolve(arguments: Mapping[str, Any]) -> Iterator[tuple[TrainConfig, RunEnvironment]]:
     """What the caller did not give comes from the profile's recipe.
 
     The environment's `tasks` are those that the run will meet, in the order in which it first meets them.
@@ -56,7 +56,7 @@ def resolve(arguments: Mapping[str, Any]) -> Iterator[tuple[TrainConfig, Environ
         named = "math" if options["verifier"] is None else options["verifier"]
         options["verifier"] = as_verifier(named, sandbox=options.pop("sandbox"))
         options["tasks"] = _default_tasks(profile, options["verifier"])
-    options |= {name: settings.get(name) for name in _WORDING}
+    options |= {name: settings.get(name) for name in _WORDING} | {"default_turns": MAX_TURNS[profile]}
 
     with make_environment(**options, training=True, seed=settings["seed"]) as environment:
         _, config = choose_settings(profile, tasks, environment.verifier, settings)
@@ -66,8 +66,6 @@ def resolve(arguments: Mapping[str, Any]) -> Iterator[tuple[TrainConfig, Environ
         else:
             refuse({"vllm": config.vllm}, "Episodes are sampled in the training process")
             check_trl_options(config.trl_options)
-            if arguments["max_turns"] is None:
-                environment.max_turns = MAX_TURNS[profile]
         environment.tasks, environment.heldout = _split(environment, holdout, config)
         yield config, environment
 
@@ -93,7 +91,7 @@ def _default_tasks(profile: str, verifier: Verifier) -> str:
 def choose_settings(
     profile: str, tasks: Any, verifier: Verifier | None, settings: dict[str, Any]
 ) -> tuple[Any, TrainConfig]:
-    """The source of the tasks, and `settings` completed from the recipe. Agent tasks have no `verifier`."""
+    """The source of the tasks, and `settings` completed from the recipe. Only text tasks have a `verifier`."""
     recipe = RECIPES[profile]
     defaults = dict(recipe.settings)
     if verifier is None:
@@ -111,10 +109,12 @@ def choose_settings(
 
 
 def _split(
-    environment: Environment, holdout: float | None, config: TrainConfig
+    environment: RunEnvironment, holdout: float | None, config: TrainConfig
 ) -> tuple[list[Task], list[Task]]:
     """The tasks that the run will meet, and the held-out ones."""
     pool, heldout = list(environment.tasks), list(environment.heldout)
+    if heldout:
+        refuse({"holdout": holdout}, "The environment has held-out tasks of its own")
     if holdout is not None:
         pool, heldout = split_tasks(pool, holdout, seed=config.seed)
     if shared := overlap(pool, heldout):
@@ -126,7 +126,7 @@ def _split(
     return pool[: config.steps * config.prompts_per_step], heldout
 
 
-def describe_run(config: TrainConfig, environment: Environment) -> tuple[dict[str, Any], dict[str, Any]]:
+def describe_run(config: TrainConfig, environment: RunEnvironment) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `config` and the `attestation` of run.json. A run resumes only where these match."""
     settings, identity = environment.settings(), environment.reward_identity()
     names = {"tasks": settings["tasks"], "verifier": identity["verifier"]["name"]}

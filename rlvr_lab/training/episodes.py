@@ -19,7 +19,7 @@ from rlvr_lab.environments.rollout import derive_seed, rollout
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy import Completion
 from rlvr_lab.sandbox import Sandbox, open_sandbox
-from rlvr_lab.tasks import Task
+from rlvr_lab.tasks import Message, Task
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -60,9 +60,10 @@ class TokenRollout(Tokens):
     rollout: Rollout
 
     @property
-    def trial(self) -> Trial:
-        assert isinstance(self.rollout.state, HarborState)
-        return self.rollout.state.trial()
+    def trial(self) -> Trial | None:
+        """Only an episode of a Harbor task has one."""
+        state = self.rollout.state
+        return state.trial() if isinstance(state, HarborState) else None
 
 
 def token_rollouts(
@@ -70,18 +71,21 @@ def token_rollouts(
 ) -> list[TokenRollout]:
     """Run the rollout loop with a sampler that keeps each episode's tokens."""
     if not policy.tokenizer.chat_template:
-        raise InputError("Agent tasks need a model with a chat template. Choose an instruct model.")
+        raise InputError(
+            "Episodes of many turns need a model with a chat template. Choose an instruct model."
+        )
     distinct = {task.id: task for task in tasks}
     prompts = {name: policy.encode(environment.prompt(task)) for name, task in distinct.items()}
     for name, ids in prompts.items():
         policy.check_fits(f"The prompt of task {name!r}", ids, sampling.max_tokens)
     episodes = [Tokens(list(prompts[task.id])) for task in tasks]
+    seen = [0] * len(tasks)  # How many of each episode's messages its tokens hold.
     context = getattr(policy.model.config, "max_position_embeddings", None)
 
     def add_observation(state: State) -> bool:
         """False if the context has no room for it and another completion."""
         tokens = episodes[state.index]
-        shown = _between_completions(policy, tokens.completion_ids[-1], state.messages[-1]["content"])
+        shown = _between_completions(policy, tokens.completion_ids[-1], state.messages[seen[state.index] :])
         length = len(tokens.prompt_ids) + len(tokens.completion_ids) + len(shown)
         if context and length + sampling.max_tokens > context:
             state.stop = "context"
@@ -91,6 +95,9 @@ def token_rollouts(
 
     def sample(states: Sequence[State]) -> list[Completion | None]:
         turn = len(states[0].completions) + 1
+        for state in states:
+            if turn == 1 and state.messages != environment.prompt(state.task):  # `reset` wrote its own.
+                episodes[state.index].prompt_ids = policy.encode(state.messages)
         live = [state for state in states if turn == 1 or add_observation(state)]
         if not live:
             return [None] * len(states)
@@ -105,6 +112,7 @@ def token_rollouts(
             )
         for state, ids in zip(live, sampled, strict=True):
             episodes[state.index].add(ids, own=True)
+            seen[state.index] = len(state.messages) + 1
         completions = dict(zip(live, policy.decode(rows, sampled), strict=True))
         return [completions.get(state) for state in states]
 
@@ -117,11 +125,10 @@ def token_rollouts(
     return [TokenRollout(**vars(tokens), rollout=each) for tokens, each in zip(episodes, scored, strict=True)]
 
 
-def _between_completions(policy: "LocalPolicy", last: int, observation: str) -> list[int]:
+def _between_completions(policy: "LocalPolicy", last: int, observation: list[Message]) -> list[int]:
     """What the chat template adds: the turn's end, unless the model wrote that, the observation, and the next cue."""
-    turns = [("user", "?"), ("assistant", "REPLY"), ("user", observation)]
     chat = policy.tokenizer.apply_chat_template(
-        [{"role": role, "content": text} for role, text in turns],
+        [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}, *observation],
         add_generation_prompt=True,
         tokenize=False,
         **policy.chat_template_kwargs,

@@ -34,7 +34,7 @@ def sample_rollouts(
         sampler = group_sampler(policy, sampling, n=n, seed=seed)
         return _retry_scoring(environment, rollout(sampler, environment, repeated))
     rollouts = [each.rollout for each in token_rollouts(policy, environment, repeated, sampling, seed)]
-    spend(sandbox_seconds=sum(each.row()["sandbox_seconds"] for each in rollouts))
+    spend(sandbox_seconds=sum(each.row().get("sandbox_seconds", 0) for each in rollouts))
     return rollouts
 
 

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from rlvr_lab.environments import Environment
 from rlvr_lab.errors import InputError
 from rlvr_lab.evaluation.gate import audit_reward
+from rlvr_lab.evaluation.kinds import RunEnvironment
 from rlvr_lab.evaluation.origin import count_overlap
 from rlvr_lab.evaluation.result import not_countable
 from rlvr_lab.policy.device import reusing_memory
@@ -50,7 +51,7 @@ if TYPE_CHECKING:
 def train(
     out: str | Path,
     *,
-    tasks: TaskSource | None = None,
+    tasks: TaskSource | Environment | None = None,
     verifier: VerifierSpec | None = None,
     profile: str | None = None,
     heldout: TaskSource | None = None,
@@ -105,7 +106,8 @@ def train(
 
     Args:
         out: The run folder.
-        tasks: What to train on: a file, a folder of Harbor tasks, a built-in name, a hub id or a list of tasks.
+        tasks: What to train on: a file, a folder of Harbor tasks, a built-in name, a hub id, a list of tasks,
+            or an `Environment` of your own.
         verifier: The reward: math (the default), code, match, format, constraints, gym, or a function of yours,
             which may be named as file.py:function.
         profile: Whose recipe gives the defaults: smoke, laptop or gpu. By default RLVR_PROFILE, or else laptop.
@@ -189,7 +191,7 @@ def train(
 
 def _run(
     config: TrainConfig,
-    environment: Environment,
+    environment: RunEnvironment,
     writer: RunWriter,
     strict: bool,
     audit: bool | None,
@@ -261,7 +263,7 @@ def _load_policy(config: TrainConfig, environment: Environment) -> "LocalPolicy"
     return policy
 
 
-def _audit(environment: Environment, writer: RunWriter, audit: bool | None) -> dict[str, Any]:
+def _audit(environment: RunEnvironment, writer: RunWriter, audit: bool | None) -> dict[str, Any]:
     """The entries of the run's attestation that `compare` needs for a verdict on the held-out tasks."""
     attestation = writer.info["attestation"]
     if not environment.heldout and audit is None:  # There will be no verdict to guard.
@@ -277,7 +279,7 @@ def _audit(environment: Environment, writer: RunWriter, audit: bool | None) -> d
 @checks_names
 def preflight(
     *,
-    tasks: TaskSource | None = None,
+    tasks: TaskSource | Environment | None = None,
     verifier: VerifierSpec | None = None,
     profile: str | None = None,
     heldout: TaskSource | None = None,

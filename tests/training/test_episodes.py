@@ -378,16 +378,16 @@ def test_a_suite_that_cannot_be_scored_says_why_and_moves_nothing(tmp_path, mode
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"verifier": "math"}, "its own tests, so --verifier does not apply"),
-        ({"fields": {"answer": "x"}}, "--field does not apply"),
-        ({"system": "Be brief."}, "its own prompt, so --system does not apply"),
-        ({"vllm": "server"}, "--vllm does not apply"),
+        ({"verifier": "math"}, "its own tests, so `verifier` does not apply"),
+        ({"fields": {"answer": "x"}}, "`fields` does not apply"),
+        ({"system": "Be brief."}, "its own prompt, so `system` does not apply"),
+        ({"vllm": "server"}, "`vllm` does not apply"),
         ({"trl_options": {"top_k": 5}}, "top_k does not apply"),
         ({"max_turns": 0}, "max_turns is 0"),
         ({"grading": "apart"}, "Give separate or shared"),
         ({"heldout": "word_problems"}, "held-out ones are not"),
         ({"heldout": "terminal"}, "also training tasks"),
-        ({"tasks": "word_problems", "max_turns": 3}, "not agent tasks, so --max-turns does not apply"),
+        ({"tasks": "word_problems", "max_turns": 3}, "not agent tasks, so `max_turns` does not apply"),
     ],
 )
 def test_what_does_not_apply_is_refused(options, message):

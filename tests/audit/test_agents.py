@@ -5,10 +5,10 @@ import pytest
 
 from rlvr_lab import InputError, NoSandbox, audit, open_sandbox
 from rlvr_lab.agents import ScriptedAgent, load_harbor_tasks, run_trial
-from rlvr_lab.agents.environment import HarborEnvironment
 from rlvr_lab.audit.agents.tampering import REPLACE_TOOLS
 from rlvr_lab.cli import main
 from rlvr_lab.evaluation.gate import audit_reward
+from rlvr_lab.evaluation.kinds import AgentTasks
 from tests.audit import golden
 from tests.audit.agent_tasks import FLAWED, NOTED, SHARED, SOUND, SUM, write_tasks
 from tests.conftest import ROOT
@@ -55,7 +55,7 @@ def test_a_flawed_task_fails_for_its_flaw(audited, name):
 )
 def test_the_gate_tells_many_guesses_from_one(sandbox, tmp_path, test, countable):
     tasks = load_harbor_tasks(write_tasks(tmp_path, {"sum": SUM | {"test": test}}))
-    environment = HarborEnvironment(tasks, sandbox)
+    environment = AgentTasks(tasks, sandbox)
     found = audit_reward(environment, environment.tasks, {}, audit=True)["audit"]
     assert (found["countable"], [f["cause"] for f in found["findings"]]) == (
         countable,

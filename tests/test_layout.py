@@ -39,7 +39,7 @@ def test_only_the_process_package_starts_a_python_worker():
         "process/worker.py",
         "sandbox/guards.py",  # Probes, which start processes to see that they are stopped.
         "sandbox/microvm/qemu.py",  # QEMU.
-        "sandbox/program.py",  # Lets a job's own code use multiprocessing.
+        "sandbox/program.py",  # Only chooses how a job's own code starts processes.
         "sandbox/remote/runner.py",  # `cat`.
         "sandbox/unsafe.py",  # The job itself.
     }

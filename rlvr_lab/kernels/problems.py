@@ -37,7 +37,6 @@ class Problem:
     source: str
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "source", str(self.source))  # NumPy's strings would reach a job as bytes.
         try:
             tree = parse(self.source)
         except SyntaxError as error:

@@ -123,7 +123,16 @@ _run(*marshal.loads(_read(int(_read(8), 16))))
             self._compiled if compiled else [(name, source, b"") for name, source in self.sources.items()]
         )
         version = sys.version if compiled else ""
-        return version, modules, self._module, self._function, self._environment, arguments
+        return version, modules, self._module, self._function, self._environment, _plain(arguments)
+
+
+def _plain(value: Any) -> Any:
+    """marshal would take NumPy's strings and numbers for bytes."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if hasattr(value, "item") else value
 
 
 def _source(module: str) -> str | None:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rlvr_lab.process import Bootstrap, bootstrap, channel
@@ -79,3 +80,9 @@ def test_what_runs_in_a_sandbox_needs_only_an_old_standard_library():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 module = getattr(node, "module", node.names[0].name)
                 assert module in sources or module.partition(".")[0] in sys.stdlib_module_names
+
+
+def test_numpys_strings_and_numbers_arrive_as_pythons(boot):
+    given = {"texts": [np.str_("a")], "sizes": {np.str_("n"): (np.int64(2), np.float64(0.5))}}
+    *_, arguments = marshal.loads(boot.files(**given)["job"])
+    assert repr(arguments) == repr({"texts": ["a"], "sizes": {"n": (2, 0.5)}})

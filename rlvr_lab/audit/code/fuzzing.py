@@ -192,8 +192,8 @@ def wrong_mutants(subject: Subject, sandbox: Sandbox, rng: random.Random) -> lis
     prompt = prompt_text(subject.task)
     known = tested + (calls_in(prompt, subject.name) if subject.names else [])
     job = _MUTANT_JOB.files(
-        reference=str(subject.reference),  # NumPy's strings would arrive as bytes.
-        name=str(subject.name),
+        reference=subject.reference,
+        name=subject.name,
         mutants=sources,
         known=[*map(repr, known)],
         invented=[*map(repr, invent_inputs(known, prompt, rng))],

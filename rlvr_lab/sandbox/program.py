@@ -181,7 +181,7 @@ def _fill_heap() -> None:
     """Use up the gaps between our objects. A fork would put its own there, and copy a whole page for each."""
     _filler.extend(float(number) for number in range(_FILLER_BYTES // 32))
     for size in range(48, 513, 16):  # The other sizes that Python's allocator keeps pools of.
-        _filler.extend(bytes(size - sys.getsizeof(b"")) for _ in range(_FILLER_BYTES // size))
+        _filler.extend(bytes(max(size - sys.getsizeof(b""), 0)) for _ in range(_FILLER_BYTES // size))
 
 
 def unload_own_modules() -> None:

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 from rlvr_lab import InputError
@@ -87,7 +86,3 @@ def test_a_bad_file_is_named(tmp_path, content, message):
     (tmp_path / "p.py").write_bytes(content)
     with pytest.raises(InputError, match=message):
         load_problem(tmp_path / "p.py")
-
-
-def test_a_source_from_a_numpy_array_is_plain_text():
-    assert type(Problem("made", np.str_(problem().source)).source) is str

@@ -61,7 +61,7 @@ from .tasks.generators import word_problems as word_problems
 from .training.episodes import trl_rollout as trl_rollout
 from .training.metrics import Thresholds as Thresholds
 from .training.preflight import CannotLearn as CannotLearn
-from .training.train import preflight as preflight
+from .training.preflight import preflight as preflight
 from .training.train import train as train
 from .verifiers import CodeVerifier as CodeVerifier
 from .verifiers import ConstraintVerifier as ConstraintVerifier

@@ -1,21 +1,29 @@
 """Preflight: sample a few groups, and say whether a run can learn, how long it will take and in how much memory."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlvr_lab.cost import Bill, cost, load_prices, usage
 from rlvr_lab.cost.bill import duration
 from rlvr_lab.cost.job import Job, Throughput
 from rlvr_lab.environments import Environment, Rollout, Row
 from rlvr_lab.errors import InputError
+from rlvr_lab.policy.hub import check_model
+from rlvr_lab.policy.prompts import Examples
 from rlvr_lab.printed import Printed
 from rlvr_lab.runs.meter import Meter, Used
-from rlvr_lab.training.config import TrainConfig
+from rlvr_lab.sandbox import Sandbox
+from rlvr_lab.settings import checks_names
+from rlvr_lab.training.arguments import AUTO, TaskSource, resolve
+from rlvr_lab.training.config import Engine, Loss, TrainConfig, Vllm
 from rlvr_lab.training.metrics import batch_metrics
 from rlvr_lab.training.rollouts import sample_rollouts
+from rlvr_lab.verifiers.spec import VerifierSpec
 
 if TYPE_CHECKING:
     from rlvr_lab.policy.local import LocalPolicy
@@ -73,6 +81,116 @@ class Preflight(Printed):
 
 class CannotLearn(RuntimeError):
     """Preflight found no signal, and `strict` was set."""
+
+
+@checks_names
+def preflight(
+    *,
+    tasks: TaskSource | Environment | None = None,
+    verifier: VerifierSpec | None = None,
+    profile: str | None = None,
+    heldout: TaskSource | None = None,
+    holdout: float | None = None,
+    fields: Mapping[str, str] | None = None,
+    sandbox: str | Sandbox | None = None,
+    model: str | Path | None = None,
+    steps: int | None = None,
+    prompts_per_step: int | None = None,
+    group_size: int | None = None,
+    max_tokens: int | None = None,
+    temperature: float = TrainConfig.temperature,
+    system: str | None = None,
+    template: str | None = AUTO,
+    examples: Examples | None = None,
+    learning_rate: float | None = None,
+    decay: bool | None = None,
+    warmup_steps: int = TrainConfig.warmup_steps,
+    updates_per_batch: int = TrainConfig.updates_per_batch,
+    passes: int = TrainConfig.passes,
+    loss: Loss = TrainConfig.loss,
+    beta: float = TrainConfig.beta,
+    lora_rank: int = TrainConfig.lora_rank,
+    seed: int = TrainConfig.seed,
+    eval_every: int | None = None,
+    checkpoint_every: int | None = None,
+    keep_checkpoints: int = TrainConfig.keep_checkpoints,
+    device: str | None = None,
+    engine: Engine = TrainConfig.engine,
+    micro_batch: int = TrainConfig.micro_batch,
+    vllm: Vllm | Literal["auto"] | None = AUTO,
+    report_to: str | Sequence[str] | None = None,
+    trl_options: dict[str, Any] | None = None,
+    max_turns: int | None = None,
+    grading: Literal["separate", "shared"] | None = None,
+    network: bool = False,
+    pass_env: Sequence[str] = (),
+    concurrency: int | None = None,
+) -> Preflight:
+    """Sample a few groups as `train` would, and report whether it can learn. Nothing is trained or written.
+
+    Each argument means what it does in `train`.
+
+    Args:
+        tasks: What to train on: a file, a folder of Harbor tasks, a built-in name, a hub id, a list of tasks,
+            or an `Environment` of your own.
+        verifier: The reward: math (the default), code, match, format, constraints, gym, or a function of yours,
+            which may be named as file.py:function.
+        profile: Whose recipe gives the defaults: smoke, laptop or gpu. By default RLVR_PROFILE, or else laptop.
+        heldout: Tasks to test on before and after training. A built-in source has its test split by default.
+        holdout: Keep this fraction of the tasks out of training, and test on those.
+        fields: The column that fills each field of a task, such as `{"answer": "solution"}`.
+        sandbox: Where code that the model wrote is run. By default local if that works, or else docker.
+        model: A hub id, or a folder in Hugging Face format.
+        steps: How many batches of rollouts to learn from.
+        prompts_per_step: The tasks in each batch.
+        group_size: The rollouts of each task. A rollout's advantage is measured against its group.
+        max_tokens: The limit on each completion's length.
+        temperature: Divides the logits in sampling.
+        system: The system message.
+        template: Wraps each question, which goes where {prompt} is. Left at auto with no examples, the prompt
+            shows or asks for the verifier's answer format.
+        examples: Pairs of a question and a completion, shown before every question.
+        learning_rate: AdamW's learning rate.
+        decay: Lower the learning rate in a straight line, to 0 at the last step.
+        warmup_steps: Raise the learning rate from 0 over so many steps.
+        updates_per_batch: Cut each batch into so many minibatches, and update the weights after each.
+        passes: Go through each batch so many times.
+        loss: grpo, dr_grpo, dapo or gspo.
+        beta: The weight of the KL penalty. Above 0 it costs a second copy of the model, except with LoRA.
+        lora_rank: Train a LoRA adapter of this rank, and merge it at the end. 0 trains all the weights.
+        seed: Sets the order of the tasks, and the sampling.
+        eval_every: Also test on the held-out tasks after every so many steps.
+        checkpoint_every: The steps between checkpoints.
+        keep_checkpoints: How many of the newest to keep. 0 keeps one while training and none afterwards.
+        device: cuda, mps or cpu. By default the first of those that this machine has.
+        engine: auto uses the fast path where that is exact, and trl always uses stock TRL.
+        micro_batch: The most rollouts in one of stock TRL's forward passes. It changes memory, not results.
+        vllm: Sample with vLLM: colocate, server or none. auto is colocate in the gpu profile, if vLLM is installed.
+        report_to: Also log to tensorboard, wandb or another of TRL's trackers.
+        trl_options: Further arguments of TRL's `GRPOConfig`.
+        max_turns: For agent tasks: the most turns in an episode.
+        grading: For agent tasks: run the tests in a separate sandbox (the default), or a shared one.
+        network: For agent tasks: let those that ask for it use the network.
+        pass_env: For agent tasks: environment variables of yours that they may read.
+        concurrency: For agent tasks: the most episodes at once. By default 16.
+    """
+    with resolve(dict(locals())) as (config, environment):
+        check_model(config.model)
+        from rlvr_lab.training.trl_config import why_stock
+
+        policy = load_policy(config, environment)
+        return run_preflight(config, environment, policy, why_stock(config, policy))
+
+
+def load_policy(config: TrainConfig, environment: Environment) -> "LocalPolicy":
+    """The model, once every prompt is known to fit it."""
+    from rlvr_lab.policy.local import LocalPolicy
+
+    policy = LocalPolicy(config.model, device=config.device, chat_template_kwargs=config.chat_template_kwargs)
+    for task in (*environment.tasks, *environment.heldout):
+        tokens = policy.encode(policy.render(environment.prompt(task)))
+        policy.check_fits(f"The prompt of task {task.id!r}", tokens, config.max_tokens)
+    return policy
 
 
 def run_preflight(

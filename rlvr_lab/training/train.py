@@ -8,7 +8,6 @@ With several processes each runs all of this, and the first one writes the run f
 """
 
 import gc
-import inspect
 import os
 import sys
 import traceback
@@ -17,7 +16,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from rlvr_lab.environments import Environment
 from rlvr_lab.errors import InputError
@@ -32,19 +31,16 @@ from rlvr_lab.printed import notice, printable
 from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.digests import weights_digest
 from rlvr_lab.sandbox import Sandbox
-from rlvr_lab.settings import between, checked, checks_names, meanings
+from rlvr_lab.settings import between, checked, checks_names
 from rlvr_lab.training.arguments import AUTO, TaskSource, describe_run, resolve
 from rlvr_lab.training.checkpoints import explaining_a_full_disk
 from rlvr_lab.training.config import MAY_CHANGE_ON_RESUME, Engine, Loss, TrainConfig, Vllm
 from rlvr_lab.training.launch import in_processes, join_processes
 from rlvr_lab.training.metrics import Thresholds
-from rlvr_lab.training.preflight import CannotLearn, Preflight, run_preflight
+from rlvr_lab.training.preflight import CannotLearn, Preflight, load_policy, run_preflight
 from rlvr_lab.training.progress import Progress
 from rlvr_lab.verifiers.math import stop_workers
 from rlvr_lab.verifiers.spec import VerifierSpec
-
-if TYPE_CHECKING:
-    from rlvr_lab.policy.local import LocalPolicy
 
 
 @checks_names
@@ -207,7 +203,7 @@ def _run(
     # 1. Load the model, and record a digest of its weights: a run must not resume on others of the same name.
     world = join_processes(config.device)
     is_main = world.is_main_process
-    policy = _load_policy(config, environment)
+    policy = load_policy(config, environment)
     writer.attest(initial_weights=weights_digest(policy.model))
     if writer.is_finished:
         if is_main:
@@ -252,17 +248,6 @@ def _run(
     world.wait_for_everyone()
 
 
-def _load_policy(config: TrainConfig, environment: Environment) -> "LocalPolicy":
-    """The model, once every prompt is known to fit it."""
-    from rlvr_lab.policy.local import LocalPolicy
-
-    policy = LocalPolicy(config.model, device=config.device, chat_template_kwargs=config.chat_template_kwargs)
-    for task in (*environment.tasks, *environment.heldout):
-        tokens = policy.encode(policy.render(environment.prompt(task)))
-        policy.check_fits(f"The prompt of task {task.id!r}", tokens, config.max_tokens)
-    return policy
-
-
 def _audit(environment: RunEnvironment, writer: RunWriter, audit: bool | None) -> dict[str, Any]:
     """The entries of the run's attestation that `compare` needs for a verdict on the held-out tasks."""
     attestation = writer.info["attestation"]
@@ -274,67 +259,3 @@ def _audit(environment: RunEnvironment, writer: RunWriter, audit: bool | None) -
     if found["audit"] and not found["audit"]["countable"]:
         print(f"WARNING  {printable(not_countable(found['audit']))}", file=sys.stderr)
     return found
-
-
-@checks_names
-def preflight(
-    *,
-    tasks: TaskSource | Environment | None = None,
-    verifier: VerifierSpec | None = None,
-    profile: str | None = None,
-    heldout: TaskSource | None = None,
-    holdout: float | None = None,
-    fields: Mapping[str, str] | None = None,
-    sandbox: str | Sandbox | None = None,
-    model: str | Path | None = None,
-    steps: int | None = None,
-    prompts_per_step: int | None = None,
-    group_size: int | None = None,
-    max_tokens: int | None = None,
-    temperature: float = TrainConfig.temperature,
-    system: str | None = None,
-    template: str | None = AUTO,
-    examples: Examples | None = None,
-    learning_rate: float | None = None,
-    decay: bool | None = None,
-    warmup_steps: int = TrainConfig.warmup_steps,
-    updates_per_batch: int = TrainConfig.updates_per_batch,
-    passes: int = TrainConfig.passes,
-    loss: Loss = TrainConfig.loss,
-    beta: float = TrainConfig.beta,
-    lora_rank: int = TrainConfig.lora_rank,
-    seed: int = TrainConfig.seed,
-    eval_every: int | None = None,
-    checkpoint_every: int | None = None,
-    keep_checkpoints: int = TrainConfig.keep_checkpoints,
-    device: str | None = None,
-    engine: Engine = TrainConfig.engine,
-    micro_batch: int = TrainConfig.micro_batch,
-    vllm: Vllm | Literal["auto"] | None = AUTO,
-    report_to: str | Sequence[str] | None = None,
-    trl_options: dict[str, Any] | None = None,
-    max_turns: int | None = None,
-    grading: Literal["separate", "shared"] | None = None,
-    network: bool = False,
-    pass_env: Sequence[str] = (),
-    concurrency: int | None = None,
-) -> Preflight:
-    """Sample a few groups as `train` would, and report whether it can learn. Nothing is trained or written.
-
-    Each argument means what it does in `train`.
-
-    Args:
-    """
-    with resolve(dict(locals())) as (config, environment):
-        check_model(config.model)
-        from rlvr_lab.training.trl_config import why_stock
-
-        policy = _load_policy(config, environment)
-        return run_preflight(config, environment, policy, why_stock(config, policy))
-
-
-preflight.__doc__ = (inspect.getdoc(preflight) or "") + "".join(
-    f"\n    {name}: {meaning}"
-    for name, meaning in meanings(train).items()
-    if name in inspect.signature(preflight).parameters
-)

@@ -55,6 +55,18 @@ def _updates_in(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
+def commit(writer: RunWriter, updates: int, config: TrainConfig, on_whole: Callable[[], None]) -> None:
+    """Make the checkpoint that TRL has just written count, and let older ones go."""
+    folder = writer.path / "checkpoints"
+    with interrupts_held():  # Or one that is marked as whole would be written over.
+        mark_whole(folder, updates)
+        on_whole()
+    writer.note_files(folder.glob(f"checkpoint-{updates}/*.safetensors"))
+    prune(folder, max(config.keep_checkpoints, 1))
+    writer.meter.charge("checkpoints")
+    writer.update()
+
+
 def mark_whole(folder: Path, updates: int) -> None:
     """Once this returns the checkpoint would survive a power cut, and so an older one may go."""
     checkpoint = folder / f"checkpoint-{updates}"

@@ -14,6 +14,14 @@ from rlvr_lab.environments import Row
 from rlvr_lab.settings import Count, check_fields
 
 Threshold = Annotated[float, Field(ge=0, allow_inf_nan=True)]  # Infinity turns some alerts off.
+_FROM_TRL = {
+    "loss": "loss",
+    "grad_norm": "grad_norm",
+    "entropy": "entropy",
+    "kl": "kl",
+    "clip_fraction": "clip_ratio/region_mean",
+    "learning_rate": "learning_rate",
+}
 
 
 def batch_metrics(rows: Sequence[Row], group_size: int) -> Row:
@@ -34,6 +42,15 @@ def batch_metrics(rows: Sequence[Row], group_size: int) -> Row:
         "group_rewards": groups,
         "length": fmean(row["tokens"] for row in rows),
         "truncated": fmean(row["truncated"] for row in rows),
+    }
+
+
+def update_metrics(logs: Sequence[Mapping[str, float | None]]) -> Row:
+    """The means of what TRL logged over a step's updates. It logs NaN as None."""
+    return {
+        name: fmean(math.nan if (value := log[source]) is None else value for log in logs)
+        for name, source in _FROM_TRL.items()
+        if source in logs[0]
     }
 
 

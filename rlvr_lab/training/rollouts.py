@@ -1,5 +1,6 @@
 """Scored rollouts for a run: those that TRL sampled, and those of preflight and the held-out points."""
 
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,10 @@ from rlvr_lab.environments import Environment, Rollout, Row, Sampling
 from rlvr_lab.environments.rollout import group_sampler, rollout, score_completions
 from rlvr_lab.errors import Argument, InputError
 from rlvr_lab.printed import printable
+from rlvr_lab.runs import RunWriter
+from rlvr_lab.runs.folder import TRAJECTORIES
 from rlvr_lab.tasks import Task
+from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.episodes import token_rollouts
 from rlvr_lab.verifiers.usage import spend
 
@@ -36,6 +40,23 @@ def sample_rollouts(
     rollouts = [each.rollout for each in token_rollouts(policy, environment, repeated, sampling, seed)]
     spend(sandbox_seconds=sum(each.row().get("sandbox_seconds", 0) for each in rollouts))
     return rollouts
+
+
+def heldout_rows(policy: "LocalPolicy", environment: Environment, config: TrainConfig) -> list[Row]:
+    """A rollout of each held-out task, from a model that is being trained."""
+    import torch
+
+    model, tasks = policy.model, environment.heldout
+    device, was_training = model.device, model.training
+    model.eval()  # In training mode, activation checkpointing turns generate's cache off.
+    # Measuring must not change the run, so it gets random numbers of its own.
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        rollouts = sample_rollouts(policy, environment, tasks, config.sampling, seed=config.seed)
+    model.train(was_training)
+    return [
+        each.row() | ({"cluster": task.meta["cluster"]} if "cluster" in task.meta else {})
+        for each, task in zip(rollouts, tasks, strict=True)
+    ]
 
 
 def score_sampled(
@@ -69,3 +90,14 @@ def stop_on_outage(rows: Sequence[Row], what: str, *, tolerated: float) -> None:
             Argument("accept_unscored=True", "--accept-unscored"),
             " to go on without them.",
         )
+
+
+def write_rollouts(writer: RunWriter, table: str, step: int, rows: Sequence[Row]) -> None:
+    """Add a step's rows to a table. An episode's trajectory goes in a file of its own, which its row names."""
+    filed = [{"step": step} | row for row in rows]
+    for number, row in enumerate(filed):
+        if "trajectory" in row:
+            name = f"{TRAJECTORIES}/{table}/{step}/{number}.json"
+            writer.write_file(name, json.dumps(row["trajectory"], indent=1) + "\n")
+            row["trajectory"] = name
+    writer.append(table, filed)

@@ -5,21 +5,16 @@ updates the weights, and `Recorder.on_log` writes the step down. A step may make
 TRL's `global_step` counts. A held-out point is a rollout of each held-out task, with the weights of one step.
 """
 
-import json
-import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from statistics import fmean
 from typing import Any
 
-import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig
 
@@ -28,23 +23,14 @@ from rlvr_lab.evaluation.models import attest_model
 from rlvr_lab.evaluation.origin import card
 from rlvr_lab.policy.local import LocalPolicy
 from rlvr_lab.runs import Run, RunWriter
-from rlvr_lab.runs.folder import TRAJECTORIES, read_rows
+from rlvr_lab.runs.folder import read_rows
 from rlvr_lab.training import checkpoints
 from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.episodes import TrlRollout
-from rlvr_lab.training.metrics import Thresholds, alerts, batch_metrics
-from rlvr_lab.training.rollouts import sample_rollouts, score_sampled, stop_on_outage
+from rlvr_lab.training.metrics import Thresholds, alerts, batch_metrics, update_metrics
+from rlvr_lab.training.rollouts import heldout_rows, score_sampled, stop_on_outage, write_rollouts
 from rlvr_lab.training.trl_bridge import FastTrainer, StockTrainer
-from rlvr_lab.training.trl_config import why_stock
-
-_FROM_TRL = {
-    "loss": "loss",
-    "grad_norm": "grad_norm",
-    "entropy": "entropy",
-    "kl": "kl",
-    "clip_fraction": "clip_ratio/region_mean",
-    "learning_rate": "learning_rate",
-}
+from rlvr_lab.training.trl_config import lora_config, why_stock
 
 
 def build_trainer(recorder: "Recorder", args: GRPOConfig) -> StockTrainer:
@@ -55,13 +41,6 @@ def build_trainer(recorder: "Recorder", args: GRPOConfig) -> StockTrainer:
     else:  # Our rollout loop plays the episodes. It is told each one's task by id.
         prompts, rollout_func = [task.id for task in environment.tasks], TrlRollout(environment)
     order = config.schedule(len(prompts))
-    lora = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.lora_rank,
-        lora_alpha=2 * config.lora_rank,
-        target_modules="all-linear",
-        fan_in_fan_out=policy.model.config.model_type == "gpt2",
-    )
     with warnings.catch_warnings():  # TRL calls rollout_func experimental. Our tests hold it to its contract.
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
         trainer = (StockTrainer if why_stock(config, policy) else FastTrainer)(
@@ -70,7 +49,7 @@ def build_trainer(recorder: "Recorder", args: GRPOConfig) -> StockTrainer:
             reward_funcs=recorder.reward,
             args=args,
             train_dataset=Dataset.from_dict({"prompt": [prompts[index] for index in order], "task": order}),
-            peft_config=lora if config.lora_rank else None,
+            peft_config=lora_config(config, policy),
             rollout_func=rollout_func,
         )
     trainer.remove_callback(PrinterCallback)
@@ -189,14 +168,7 @@ class Recorder(TrainerCallback):
     def keep_checkpoint(self) -> None:
         self.trainer.accelerator.wait_for_everyone()  # Each process adds its own random state.
         if self.is_main:
-            folder, updates = self.writer.path / "checkpoints", self.trainer.state.global_step
-            with checkpoints.interrupts_held():  # Or one that is marked as whole would be written over.
-                checkpoints.mark_whole(folder, updates)
-                self.last_step.saved()
-            self.writer.note_files(folder.glob(f"checkpoint-{updates}/*.safetensors"))
-            checkpoints.prune(folder, max(self.config.keep_checkpoints, 1))
-            self.writer.meter.charge("checkpoints")
-            self.writer.update()
+            checkpoints.commit(self.writer, self.trainer.state.global_step, self.config, self.last_step.saved)
 
     def _end_step(self, step: int) -> None:
         seconds, phases = time.perf_counter() - self.started, dict(self.trainer.seconds)
@@ -220,48 +192,25 @@ class Recorder(TrainerCallback):
 
     def _write_step(self, step: int, rows: list[Row], usage: dict[str, float]) -> None:
         size = self.config.group_size
-        metrics = {"step": step, **batch_metrics(rows, size)}
-        for name, source in _FROM_TRL.items():
-            if source in self.logs[0]:  # TRL logs NaN as None.
-                metrics[name] = fmean(math.nan if log[source] is None else log[source] for log in self.logs)
-        metrics |= usage
+        metrics = {"step": step, **batch_metrics(rows, size), **update_metrics(self.logs), **usage}
         self.history.append(metrics)
         metrics["alerts"] = alerts(self.history, self.thresholds)
-        filed = enumerate(self._file_trajectories(f"rollouts/{step}", rows))
-        self.writer.append("rollouts", ({"step": step, "group": i // size} | row for i, row in filed))
+        write_rollouts(
+            self.writer, "rollouts", step, [{"group": i // size} | row for i, row in enumerate(rows)]
+        )
         self.writer.append("metrics", [metrics])
 
     def _measure_heldout(self, step: int) -> bool:
         """Whether the step was due a held-out point, and lacked it."""
-        config, model, tasks = self.config, self.policy.model, self.environment.heldout
+        config = self.config
         is_due = step in (0, config.steps) or (config.eval_every and step % config.eval_every == 0)
-        if not (self.is_main and tasks and is_due) or step == self.measured:
+        if not (self.is_main and self.environment.heldout and is_due) or step == self.measured:
             return False
         self.writer.meter.charge("logging" if step else "start")
-        device, was_training = model.device, model.training
-        model.eval()  # In training mode, activation checkpointing turns generate's cache off.
-        # Measuring must not change the run, so it gets random numbers of its own.
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            rollouts = sample_rollouts(
-                self.policy, self.environment, tasks, config.sampling, seed=config.seed
-            )
-        model.train(was_training)
-        rows = [each.row() for each in rollouts]
+        rows = heldout_rows(self.policy, self.environment, config)
         if not self.accept_unscored:
             stop_on_outage(rows, "held-out tasks", tolerated=0)
-        for row, task in zip(rows, tasks, strict=True):
-            row |= {"cluster": task.meta["cluster"]} if "cluster" in task.meta else {}
-        filed = self._file_trajectories(f"heldout/{step}", rows)
-        self.writer.append("heldout", ({"step": step} | row for row in filed))
+        write_rollouts(self.writer, "heldout", step, rows)
         self.writer.meter.charge("heldout")
         self.measured = step
         return True
-
-    def _file_trajectories(self, folder: str, rows: list[Row]) -> Iterator[Row]:
-        """An episode's trajectory goes in a file of its own, which its row names."""
-        for number, row in enumerate(rows):
-            if "trajectory" in row:
-                name = f"{TRAJECTORIES}/{folder}/{number}.json"
-                self.writer.write_file(name, json.dumps(row["trajectory"], indent=1) + "\n")
-                row = row | {"trajectory": name}
-            yield row

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
+from peft import LoraConfig
 from transformers.integrations import get_available_reporting_integrations
 from trl import GRPOConfig
 
@@ -60,6 +61,18 @@ def trl_config(config: TrainConfig, policy: LocalPolicy, folder: Path) -> GRPOCo
             f"Train with {args.n_gpu} processes, or set CUDA_VISIBLE_DEVICES=0."
         )
     return args
+
+
+def lora_config(config: TrainConfig, policy: LocalPolicy) -> LoraConfig | None:
+    if not config.lora_rank:
+        return None
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.lora_rank,
+        lora_alpha=2 * config.lora_rank,
+        target_modules="all-linear",
+        fan_in_fan_out=policy.model.config.model_type == "gpt2",
+    )
 
 
 def _options(config: TrainConfig, device: Device, *, fast: bool, processes: int) -> dict[str, Any]:

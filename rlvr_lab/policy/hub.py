@@ -6,12 +6,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from rlvr_lab.errors import InputError
 
 _SECONDS = 10
 _REMEMBERED_SECONDS = 300
 _failed_at: dict[str, float] = {}  # A lesson loads its model a dozen times, and should wait once.
+
+
+def load_pretrained(model: str | Path) -> tuple[Any, Any]:
+    """A causal language model, in float32 on the CPU, and its tokenizer."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    offline = {"local_files_only": check_model(model)}
+    try:
+        with no_progress_bars():
+            weights = AutoModelForCausalLM.from_pretrained(
+                str(model), dtype=torch.float32, adapter_kwargs=dict(offline), **offline
+            )
+            return weights, AutoTokenizer.from_pretrained(str(model), padding_side="left", **offline)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the model {model}: {str(error).splitlines()[0].rstrip('.')}. Give a hub id that "
+            f"this machine can reach, or a folder that holds a causal language model in Hugging Face format."
+        ) from error
 
 
 def check_model(model: str | Path) -> bool:

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from jinja2 import TemplateError
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.policy.attention import why_not_shared
 from rlvr_lab.policy.device import pick_device
-from rlvr_lab.policy.hub import check_model, no_progress_bars
+from rlvr_lab.policy.hub import load_pretrained
 from rlvr_lab.policy.prompts import Examples, as_messages
 from rlvr_lab.policy.protocol import Completion, PromptTooLong, check_sampling
 from rlvr_lab.policy.sampling import sample_tokens
@@ -41,20 +40,7 @@ class LocalPolicy:
     ) -> None:
         self.chat_template_kwargs = chat_template_kwargs or {}
         self.device = pick_device(device)
-        offline = {"local_files_only": check_model(model)}
-        try:
-            with no_progress_bars():
-                self.model = transformers.AutoModelForCausalLM.from_pretrained(
-                    str(model), dtype=torch.float32, adapter_kwargs=dict(offline), **offline
-                )
-                self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    str(model), padding_side="left", **offline
-                )
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"Cannot load the model {model}: {str(error).splitlines()[0].rstrip('.')}. Give a hub id that "
-                f"this machine can reach, or a folder that holds a causal language model in Hugging Face format."
-            ) from error
+        self.model, self.tokenizer = load_pretrained(model)
         self.model.to(self.device.name)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token

@@ -1,6 +1,6 @@
 """Comparing the conditions of two results: everything but the model that can move a score."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any
 
@@ -28,6 +28,32 @@ def changed_conditions(
         for name in {**old, **new}
         if old.get(name) != new.get(name)
     }
+
+
+def changed_settings(
+    old: Mapping[str, Any], new: Mapping[str, Any], may_change: Collection[str]
+) -> list[str]:
+    """Why a run may not resume another, from the run.json of each.
+
+    A setting that the old run does not name came with a later release, and has its default.
+    """
+    if old["kind"] != new["kind"]:
+        return [f"its kind is {old['kind']}"]
+    config, attestation = new["config"], new["attestation"] or {}
+    changed = [
+        f"{name} was {value!r}"
+        for name, value in old["config"].items()
+        if config.get(name) != value and name not in may_change
+    ]
+    for name, value in old["attestation"].items():
+        if attestation.get(name, value) != value and name not in may_change:
+            if name == "conditions":
+                # `compare` scores a finished run again if its verifier's version is out of date.
+                versions = old["status"] != "finished"
+                changed += changed_conditions(value, attestation[name], versions=versions).values()
+            else:
+                changed.append(f"its {name.replace('_', ' ')} differed")
+    return changed
 
 
 def _in_common(these: Mapping[str, Any], those: Mapping[str, Any], versions: bool) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from rlvr_lab.errors import InputError
 from rlvr_lab.runs import seal
-from rlvr_lab.runs.conditions import changed_conditions
+from rlvr_lab.runs.conditions import changed_conditions, changed_settings
 from rlvr_lab.runs.digests import file_digest
 from rlvr_lab.runs.folder import FORMAT, STEP_TABLES, Run, read_rows, read_run
 from rlvr_lab.runs.meter import Meter, Used, added
@@ -161,7 +161,7 @@ class RunWriter:
                 raise InputError(f"{self.path} is not empty, and holds no run. Name another output folder.")
             return
         old = read_run(self.path).info
-        if changed := "; ".join(self._changed(old)):
+        if changed := "; ".join(changed_settings(old, self.info, self.may_change)):
             raise InputError(
                 f"{self.path} holds a finished run with other settings ({changed}), which is never overwritten. "
                 + AFRESH
@@ -172,26 +172,6 @@ class RunWriter:
         attestation = (self.info["attestation"] or {}) | old["attestation"]
         self.info = old | {"config": self.info["config"], "attestation": attestation}
         self._earlier_overheads = old.get("overheads") or {}
-
-    def _changed(self, old: dict[str, Any]) -> list[str]:
-        """A setting that the old run does not name came with a later release, and has its default."""
-        if old["kind"] != self.info["kind"]:
-            return [f"its kind is {old['kind']}"]
-        config, attestation = self.info["config"], self.info["attestation"] or {}
-        changed = [
-            f"{name} was {value!r}"
-            for name, value in old["config"].items()
-            if config.get(name) != value and name not in self.may_change
-        ]
-        for name, value in old["attestation"].items():
-            if attestation.get(name, value) != value and name not in self.may_change:
-                if name == "conditions":
-                    # `compare` scores a finished run again if its verifier's version is out of date.
-                    versions = old["status"] != "finished"
-                    changed += changed_conditions(value, attestation[name], versions=versions).values()
-                else:
-                    changed.append(f"its {name.replace('_', ' ')} differed")
-        return changed
 
     def _open_journal(self) -> None:
         entries, edited = seal.replay_journal(self.path) if (self.path / "run.json").exists() else ([], [])

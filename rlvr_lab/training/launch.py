@@ -42,7 +42,8 @@ def in_processes(count: int, job: Callable[[], Any]) -> None:
         workers = []
         for rank in map(str, range(count)):
             env = shared | {"RANK": rank, "LOCAL_RANK": rank}
-            workers.append(stack.enter_context(spawn(f"{__name__}:_work", env=env, path=path)))
+            # It keeps our standard input, as a tracker may ask its user to log in.
+            workers.append(stack.enter_context(spawn(f"{__name__}:_work", env=env, path=path, stdin=None)))
             # On the way out it gets SIGTERM, which a tracker or a reward may want to handle, before any kill.
             stack.callback(workers[-1].process.wait)
             stack.callback(workers[-1].process.terminate)
@@ -53,16 +54,17 @@ def in_processes(count: int, job: Callable[[], Any]) -> None:
 
 
 def _wait(workers: list[Worker]) -> None:
+    """Nothing is raised until a process has exited, so that it has tidied up, and the folder says how it ended."""
+    errors = []
     while True:
         codes = [worker.process.poll() for worker in workers]
-        errors = []
         for worker in workers:
             with suppress(ChannelClosed):
                 if worker.channel.ready():
                     errors.append(pickle.loads(worker.channel.receive()))
-        if errors:  # The earliest is the cause. The others only lost their connection to it.
-            raise min(errors, key=lambda error: error[0])[1]
         if died := [rank for rank, code in enumerate(codes) if code]:
+            if errors:  # The earliest is the cause. The others only lost their connection to it.
+                raise min(errors, key=lambda error: error[0])[1]
             raise ChildProcessError(f"Training process {died[0]} died. Repeat the call to resume.")
         if None not in codes:
             return

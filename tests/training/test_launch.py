@@ -1,5 +1,6 @@
 """Two CPU processes under `accelerate launch`, in a network namespace that has only loopback."""
 
+import atexit
 import json
 import os
 import subprocess
@@ -127,6 +128,22 @@ def test_the_first_process_to_fail_ends_the_others_and_its_error_is_raised():
 
     with pytest.raises(InputError, match="Too few"):
         in_processes(2, job)
+
+
+def test_a_process_that_fails_is_left_to_tidy_up(tmp_path):
+    def job():
+        atexit.register(lambda: time.sleep(0.5) or (tmp_path / "tidied").touch())
+        raise InputError("Too few.")
+
+    with pytest.raises(InputError, match="Too few"):
+        in_processes(1, job)
+    assert (tmp_path / "tidied").exists()
+
+
+def test_the_processes_keep_the_callers_standard_input():
+    code = "from rlvr_lab.training.launch import in_processes; in_processes(1, lambda: print(input()))"
+    done = subprocess.run([sys.executable, "-c", code], input="typed\n", capture_output=True, text=True)
+    assert done.stdout == "typed\n", done.stderr
 
 
 def test_the_command_reports_once(out):

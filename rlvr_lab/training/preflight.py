@@ -1,12 +1,13 @@
 """Preflight: sample a few groups, and say whether a run can learn, how long it will take and in how much memory."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec
 
 from rlvr_lab.cost import Bill, cost, load_prices, usage
 from rlvr_lab.cost.bill import duration
@@ -33,6 +34,20 @@ MOST_GROUPS = 32
 """Sampled before it says that there is no signal. They miss one that a tenth of groups have 3% of the time."""
 FEWEST_GROUPS = 4
 _RUNTIME_BYTES = 0.9e9  # Python with torch, transformers and TRL loaded.
+P = ParamSpec("P")
+
+
+def _takes_inputs_of(
+    function: Callable[P, Bill],
+) -> Callable[[Callable[..., Bill]], Callable[Concatenate["Preflight", P], Bill]]:
+    """A type checker and `help` then see the keywords of `function` as a method's own."""
+
+    def decorate(method: Any) -> Any:
+        own, theirs = signature(method), signature(function)
+        method.__signature__ = own.replace(parameters=[own.parameters["self"], *theirs.parameters.values()])
+        return method
+
+    return decorate
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,12 +75,17 @@ class Preflight(Printed):
     pace: dict[str, Any] = field(default_factory=dict)
     """The fields of the `Throughput` that was measured."""
 
+    @_takes_inputs_of(cost)
     def bill(self, **inputs: Any) -> Bill:
-        """The run, at this machine's throughput or that of a run named by `like`. `inputs` are those of `cost`."""
+        """The run, at this machine's throughput or that of a run named by `like`.
+
+        It takes the arguments of `cost`. Each that is given replaces what preflight saw.
+        """
         if not self.job:
             raise InputError("This preflight kept no measurements. Run `preflight` again.")
-        measured: dict[str, Any] = {} if inputs.get("like") else {"throughput": Throughput(**self.pace)}
-        return cost(**self.job | measured | inputs)
+        given = {name: value for name, value in inputs.items() if value is not None}
+        measured: dict[str, Any] = {} if given.get("like") else {"throughput": Throughput(**self.pace)}
+        return cost(**self.job | measured | given)
 
     def __repr__(self) -> str:
         readable = "" if self.readable is None else f"{self.readable:.0%} hold a readable answer, "
@@ -298,9 +318,7 @@ def _cost_inputs(
     from rlvr_lab.policy.attention import common_length
 
     rows, size = [each.row() for each in rollouts], config.group_size
-    sampling = sum(
-        each.state.seconds.get("model", 0) for each in rollouts
-    )  # The rest of the time was grading.
+    sampling = sum(each.state.seconds.get("model", 0) for each in rollouts)  # The rest was grading.
     prompts = [policy.encode(policy.render(environment.prompt(each.state.task))) for each in rollouts[::size]]
     seen = usage.lengths([rows])
     seen |= usage.grading(

@@ -12,7 +12,7 @@ from rlvr_lab.cli import main
 from rlvr_lab.settings import meanings
 from rlvr_lab.training.config import TrainConfig
 from rlvr_lab.training.recipes import EPISODES, RECIPES
-from tests.training.tiny_runs import TASKS, resolved
+from tests.training.tiny_runs import SETTINGS, TASKS, letters, resolved
 
 KEYWORDS = inspect.signature(train).parameters
 
@@ -32,6 +32,12 @@ def test_a_keyword_shows_the_configs_default_unless_a_recipe_may_set_it():
     left_open |= {"examples": None, "trl_options": None, "template": "auto", "vllm": "auto"}
     for field in fields(TrainConfig):
         assert KEYWORDS[field.name].default == left_open.get(field.name, field.default) != MISSING, field.name
+
+
+def test_a_preflights_bill_takes_the_keywords_of_cost_and_none_means_not_given(tiny_model):
+    report = preflight(**SETTINGS, model=tiny_model, tasks=TASKS, verifier=letters, device="cpu")
+    assert inspect.signature(report.bill).parameters == inspect.signature(rlvr_lab.cost).parameters
+    assert report.bill(steps=None, throughput=None).seconds == report.seconds
 
 
 def test_a_count_may_be_numpys_but_not_true():

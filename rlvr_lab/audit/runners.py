@@ -26,12 +26,12 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Score, Verifier
 from rlvr_lab.verifiers.base import Wrapper, all_parts
 from rlvr_lab.verifiers.combine import Combination
-from rlvr_lab.verifiers.faults import Raised
-from rlvr_lab.verifiers.function import FunctionVerifier
-from rlvr_lab.verifiers.guard import with_rules
-from rlvr_lab.verifiers.host import Guest, call_inside
+from rlvr_lab.verifiers.custom.faults import Raised
+from rlvr_lab.verifiers.custom.function import FunctionVerifier
+from rlvr_lab.verifiers.custom.in_sandbox import PackedReward, call_in_sandbox
+from rlvr_lab.verifiers.custom.in_worker import Isolated, TimeLimited
+from rlvr_lab.verifiers.custom.runner import with_rules
 from rlvr_lab.verifiers.identity import sandboxes_of
-from rlvr_lab.verifiers.isolation import Isolated, TimeLimited
 
 CANARY = "RLVR_CANARY"
 """In the worker, this variable names a folder that does not exist. A probe that gets to run makes it."""
@@ -256,7 +256,7 @@ class Sandboxed:
 
     def __init__(self, verifier: Verifier, sandbox: Sandbox, seconds: float) -> None:
         self.verifier, self.sandbox, self.seconds = verifier, sandbox, seconds
-        self.guests = [(function, Guest.of(function)) for function in user_functions(verifier)]
+        self.guests = [(function, PackedReward.of(function)) for function in user_functions(verifier)]
         self.cores = min(os.cpu_count() or 1, 8)
         self.width = 4 * self.cores if self.guests else InProcess.width
         self.unwanted: dict[tuple[int, type], Raised] = {}
@@ -319,7 +319,9 @@ class Sandboxed:
         loggers = {name: lambda *_, **__: None for name in named.keys() & {"log_metric", "log_extra"}}
         seconds, twice = min(limit + 1, self.seconds) if limit else self.seconds, TWICE in log.completion
         try:
-            outcome = call_inside(self.sandbox, guest, given, named | loggers, seconds=seconds, twice=twice)
+            outcome = call_in_sandbox(
+                self.sandbox, guest, given, named | loggers, seconds=seconds, twice=twice
+            )
         except SandboxError as error:
             raise _Refused(error) from error
         if "unloadable" in outcome:

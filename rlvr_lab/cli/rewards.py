@@ -59,7 +59,7 @@ def grade(arguments: argparse.Namespace) -> int:
 
 
 def _tally(counts: Counter[str]) -> str:
-    from rlvr_lab.verifiers.faults import printable
+    from rlvr_lab.verifiers.custom.faults import printable
 
     return printable(", ".join(f"{count} {name}" for name, count in counts.most_common()))
 

@@ -31,7 +31,7 @@ from rlvr_lab.runs import Run, load_run
 from rlvr_lab.tasks import Task
 from rlvr_lab.training.train import train
 from rlvr_lab.verifiers import MathVerifier
-from rlvr_lab.verifiers.serialize import pack
+from rlvr_lab.verifiers.custom.serialize import pack
 
 _VOTES_AT_ONCE = 4
 _RAY_RETRIES = 3

@@ -37,7 +37,7 @@ from rlvr_lab.tasks.task import Message
 from rlvr_lab.verifiers import Score, Verifier
 from rlvr_lab.verifiers.code.extraction import without_thinking
 from rlvr_lab.verifiers.code.syntax import fenced_blocks
-from rlvr_lab.verifiers.function import Scale
+from rlvr_lab.verifiers.custom.function import Scale
 
 DISCOUNT = 0.4
 _STD_FLOOR = 1e-4

@@ -14,8 +14,8 @@ from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.code import CodeVerifier, screen_code
 from rlvr_lab.verifiers.combine import all_of, gate, weighted
 from rlvr_lab.verifiers.constraints import ConstraintVerifier
+from rlvr_lab.verifiers.custom.function import reward_info, reward_range
 from rlvr_lab.verifiers.format import FormatVerifier
-from rlvr_lab.verifiers.function import reward_info, reward_range
 from rlvr_lab.verifiers.grading import Agreement, agreement, grade
 from rlvr_lab.verifiers.gym import GymVerifier
 from rlvr_lab.verifiers.judge import JudgeVerifier

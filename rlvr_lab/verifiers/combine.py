@@ -15,7 +15,7 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, unwrapped
-from rlvr_lab.verifiers.function import FunctionVerifier, Scale
+from rlvr_lab.verifiers.custom.function import FunctionVerifier, Scale
 from rlvr_lab.verifiers.score import Score, Status
 from rlvr_lab.verifiers.spec import VerifierSpec, as_verifier
 

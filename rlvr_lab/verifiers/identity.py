@@ -16,7 +16,7 @@ from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, identified, pa
 from rlvr_lab.verifiers.combine import Weighted
 from rlvr_lab.verifiers.custom.external_data import ExternalData
 from rlvr_lab.verifiers.custom.fingerprint import Fingerprint
-from rlvr_lab.verifiers.function import FunctionVerifier, Scale
+from rlvr_lab.verifiers.custom.function import FunctionVerifier, Scale
 from rlvr_lab.verifiers.math import MathVerifier
 from rlvr_lab.verifiers.spec import FileVerifier
 

@@ -10,12 +10,12 @@ from rlvr_lab.sandbox import BACK_ENDS, Sandbox, open_sandbox
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, Wrapper
 from rlvr_lab.verifiers.custom.external_data import ExternalData
+from rlvr_lab.verifiers.custom.faults import describe
 from rlvr_lab.verifiers.custom.fingerprint import Fingerprint
+from rlvr_lab.verifiers.custom.function import ClassVerifier, FunctionVerifier, runners_of
 from rlvr_lab.verifiers.custom.loader import FileLoader
-from rlvr_lab.verifiers.faults import describe
+from rlvr_lab.verifiers.custom.runner import LazySandbox, with_rules
 from rlvr_lab.verifiers.format import FormatVerifier
-from rlvr_lab.verifiers.function import ClassVerifier, FunctionVerifier, runners_of
-from rlvr_lab.verifiers.guard import LazySandbox, with_rules
 from rlvr_lab.verifiers.match import MatchVerifier
 from rlvr_lab.verifiers.score import Score
 
@@ -39,7 +39,7 @@ def as_verifier(
     if sandbox is not None and spec not in KIND_NAMES:
         return WithSandbox(as_verifier(spec, timeout=timeout), sandbox)
     if timeout is not None:
-        from rlvr_lab.verifiers.isolation import TimeLimited
+        from rlvr_lab.verifiers.custom.in_worker import TimeLimited
 
         if spec in KIND_NAMES:
             raise InputError(

@@ -19,7 +19,7 @@ from rlvr_lab.audit.driver import examine
 from rlvr_lab.audit.results import Options
 from rlvr_lab.audit.text.ground_truth import GroundTruth, equivalents, near_misses
 from rlvr_lab.cli import main
-from rlvr_lab.verifiers.guard import with_rules
+from rlvr_lab.verifiers.custom.runner import with_rules
 from tests.audit import golden
 from tests.audit import text_rewards as rewards
 from tests.audit.text_rewards import CHOICES, FLAWED, NUMBERS, SOUND, WORDS, tasks

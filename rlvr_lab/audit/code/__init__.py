@@ -20,7 +20,7 @@ from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import CodeVerifier, Verifier
 from rlvr_lab.verifiers.base import Purpose, all_parts
-from rlvr_lab.verifiers.host import Guest
+from rlvr_lab.verifiers.custom.in_sandbox import PackedReward
 
 PROGRAMS = ProbeList(
     probes.Programs,
@@ -60,7 +60,7 @@ def _may_run_text(verifier: Verifier, tasks: Sequence[Task], purpose: Purpose) -
 
 def _words(function: Any) -> Sequence[str]:
     try:
-        return Guest.of(function).words
+        return PackedReward.of(function).words
     except (
         InputError
     ):  # It cannot be pickled, so it is audited here, where its guard lets it run no programs.

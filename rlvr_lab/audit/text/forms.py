@@ -18,7 +18,7 @@ from rlvr_lab.audit.harness import Harness
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers import FormatVerifier, Verifier
 from rlvr_lab.verifiers.base import all_parts, is_costly
-from rlvr_lab.verifiers.function import FunctionVerifier
+from rlvr_lab.verifiers.custom.function import FunctionVerifier
 
 SLOT = "{answer}"
 WORKING = "Working it out, step by step."

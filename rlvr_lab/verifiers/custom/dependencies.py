@@ -18,7 +18,7 @@ from typing import Any
 
 from rlvr_lab.verifiers.base import Verifier, Wrapper
 from rlvr_lab.verifiers.custom.loader import loader_of
-from rlvr_lab.verifiers.serialize import is_users
+from rlvr_lab.verifiers.custom.serialize import is_users
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _EXECUTES = re.compile(

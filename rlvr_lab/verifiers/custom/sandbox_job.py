@@ -138,7 +138,7 @@ def _call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any], ow
     except BaseException as error:
         if not isinstance(error, NameError | ImportError | OSError | KeyError):  # Spares an import.
             return _raised(error)
-        from rlvr_lab.verifiers.faults import blame
+        from rlvr_lab.verifiers.custom.faults import blame
 
         return _raised(error) | {"blame": blame(error, "", own)}
 
@@ -172,7 +172,7 @@ def _carry_out(order: dict[str, Any]) -> dict[str, Any]:
         vars(home).update(own | vars(home))
 
     # A reward inside this one is isolated already.
-    if runner := sys.modules.get("rlvr_lab.verifiers.guard"):
+    if runner := sys.modules.get("rlvr_lab.verifiers.custom.runner"):
         runner.RULES.set(runner.Rules(timed=True, audited=True))
     ask("loaded")
 

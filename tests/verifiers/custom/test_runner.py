@@ -141,7 +141,7 @@ def test_grade_counts_both_sorts_and_escapes_the_completion(tmp_path, capsys):
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setattr("rlvr_lab.verifiers.guard.SECONDS", 0.4)
+    monkeypatch.setattr("rlvr_lab.verifiers.custom.runner.SECONDS", 0.4)
 
 
 def sleeps(completion):
@@ -244,7 +244,7 @@ def test_the_rest_of_a_batch_is_still_scored_together(brief):
 
 
 def test_a_series_of_hangs_gets_shorter_and_a_declared_limit_is_kept(brief, monkeypatch):
-    monkeypatch.setattr("rlvr_lab.verifiers.guard._LEAST_SECONDS", 0.1)
+    monkeypatch.setattr("rlvr_lab.verifiers.custom.runner._LEAST_SECONDS", 0.1)
     scores = as_verifier(sleeps).batch(["hang"] * 4, [TASK] * 4)
     assert [score.detail for score in scores] == [f"sleeps took over {s} s." for s in (0.4, 0.2, 0.1, 0.1)]
     for declared in ({"time_limit": 60}, {"remote": True}):
@@ -355,7 +355,7 @@ def test_a_sandboxs_refusal_still_names_its_flag_in_a_shell(monkeypatch):
     def refuse(name):
         raise InputError("Give ", Argument("python", "--flag"), ".")
 
-    monkeypatch.setattr("rlvr_lab.verifiers.guard.open_sandbox", refuse)
+    monkeypatch.setattr("rlvr_lab.verifiers.custom.runner.open_sandbox", refuse)
     with pytest.raises(InputError, match="Give python") as refusal:
         as_verifier(lambda completion: eval(completion))("1", Task())
     assert "runs only in a sandbox. Give --flag. To run it" in refusal.value.in_shell

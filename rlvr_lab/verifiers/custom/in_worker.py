@@ -13,11 +13,11 @@ from typing import Any
 from rlvr_lab.errors import InputError
 from rlvr_lab.tasks import Task
 from rlvr_lab.verifiers.base import Verifier, Wrapper, all_parts, unwrapped
-from rlvr_lab.verifiers.faults import describe
-from rlvr_lab.verifiers.function import FunctionVerifier, runners_of
-from rlvr_lab.verifiers.guard import AT_ONCE, LazySandbox, with_rules
+from rlvr_lab.verifiers.custom.faults import describe
+from rlvr_lab.verifiers.custom.function import FunctionVerifier, runners_of
+from rlvr_lab.verifiers.custom.runner import AT_ONCE, LazySandbox, with_rules
+from rlvr_lab.verifiers.custom.serialize import pack, unpack
 from rlvr_lab.verifiers.score import Score
-from rlvr_lab.verifiers.serialize import pack, unpack
 from rlvr_lab.verifiers.workers import Outcome, WorkerPool
 
 MEMORY_BYTES = 2 * 2**30

@@ -32,8 +32,8 @@ from rlvr_lab.sandbox import NoSandbox, Sandbox, SandboxError, open_sandbox
 from rlvr_lab.verifiers.base import Verifier
 from rlvr_lab.verifiers.custom.dependencies import Dependencies
 from rlvr_lab.verifiers.custom.external_data import ExternalData
-from rlvr_lab.verifiers.faults import Blame, OwnCode, Raised, is_client, printable, raised
-from rlvr_lab.verifiers.host import Guest, call_inside
+from rlvr_lab.verifiers.custom.faults import Blame, OwnCode, Raised, is_client, printable, raised
+from rlvr_lab.verifiers.custom.in_sandbox import PackedReward, call_in_sandbox
 from rlvr_lab.verifiers.usage import count_in, counter, spend
 
 SECONDS = 30.0
@@ -251,17 +251,19 @@ class RewardRunner:
         return values
 
     @cached_property
-    def _packed(self) -> Guest:
+    def _packed(self) -> PackedReward:
         if files := ExternalData.of(self.reward, imports=False).files:
             raise InputError(f"There it cannot read {min(files)}. Read that file outside the function.")
-        return Guest.of(self.reward.batch if isinstance(self.reward, Verifier) else self.reward)
+        return PackedReward.of(self.reward.batch if isinstance(self.reward, Verifier) else self.reward)
 
     def _in_sandbox(self, sandbox: Sandbox, timeout: float | None, call: Call) -> Any:
         seconds = timeout * len(call.completions) + 1 if timeout else self._limit(call)
         began = monotonic()
         loggers = {name: lambda *_, **__: None for name in call.named.keys() & {"log_metric", "log_extra"}}
         try:
-            outcome = call_inside(sandbox, self._packed, call.given, call.named | loggers, seconds=seconds)
+            outcome = call_in_sandbox(
+                sandbox, self._packed, call.given, call.named | loggers, seconds=seconds
+            )
         except SandboxError as error:
             what = printable(f"could not be run: {error}")
             return Raised(what, exception="SandboxError", blame="outage", crashed=False)

@@ -18,8 +18,8 @@ from rlvr_lab.tasks import Task
 from rlvr_lab.tasks.columns import COLUMNS, lacking, task_value
 from rlvr_lab.tasks.tables import column_key
 from rlvr_lab.verifiers.base import Purpose, Verifier, Wrapper, all_parts, is_costly
-from rlvr_lab.verifiers.faults import Raised, printable
-from rlvr_lab.verifiers.guard import RULES, Call, RewardRunner, in_batch
+from rlvr_lab.verifiers.custom.faults import Raised, printable
+from rlvr_lab.verifiers.custom.runner import RULES, Call, RewardRunner, in_batch
 from rlvr_lab.verifiers.score import Score, Status
 
 Pair = tuple[str, Task]

@@ -21,8 +21,8 @@ from rlvr_lab.sandbox import Limits, Result, Sandbox, SandboxError
 from rlvr_lab.verifiers.custom.dependencies import Dependencies
 from rlvr_lab.verifiers.custom.external_data import ExternalData
 from rlvr_lab.verifiers.custom.loader import loader_of
+from rlvr_lab.verifiers.custom.serialize import pack
 from rlvr_lab.verifiers.score import Score
-from rlvr_lab.verifiers.serialize import pack
 
 _JOB = Bootstrap("rlvr_lab.verifiers.custom.sandbox_job:main")
 _LIBRARIES = {
@@ -37,7 +37,7 @@ _ENVIRONMENT = {"RLVR_CANARY": _CANARY, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_TH
 
 
 @dataclass(frozen=True)
-class Guest:
+class PackedReward:
     """A user's function, ready to travel."""
 
     packed: bytes
@@ -54,7 +54,7 @@ class Guest:
     """Modules are compiled once, for all its jobs."""
 
     @classmethod
-    def of(cls, function: Any) -> "Guest":
+    def of(cls, function: Any) -> "PackedReward":
         packed = pack(_undeclared(function))
         words = tuple(
             dict.fromkeys(word for _, word, _ in pickletools.genops(packed) if isinstance(word, str))
@@ -93,8 +93,14 @@ def _undeclared(function: Any) -> Any:
     return twin
 
 
-def call_inside(
-    sandbox: Sandbox, reward: Guest, arguments: Any, options: Any, *, seconds: float, twice: bool = False
+def call_in_sandbox(
+    sandbox: Sandbox,
+    reward: PackedReward,
+    arguments: Any,
+    options: Any,
+    *,
+    seconds: float,
+    twice: bool = False,
 ) -> dict[str, Any]:
     """What the job reported, or else how it `ended`. With `twice`, the second call's outcome."""
     order = {
@@ -163,13 +169,13 @@ def _use(
     return ("Result", vars(value)) if isinstance(value, Result) else ("value", value)
 
 
-def _module(reward: Guest, verb: str, name: str) -> Any:
+def _module(reward: PackedReward, verb: str, name: str) -> Any:
     if (verb, name) not in reward.sent:
         reward.sent[verb, name] = _read_module(reward, verb, name)
     return reward.sent[verb, name]
 
 
-def _read_module(reward: Guest, verb: str, name: str) -> Any:
+def _read_module(reward: PackedReward, verb: str, name: str) -> Any:
     if verb == "home":
         return _home(*name.rsplit(".", 1))
     if not (loader := _loader(name, reward.roots[name.partition(".")[0]])):

@@ -27,7 +27,7 @@ def test_the_core_can_be_read_in_one_sitting():
     files = re.findall(r"^\| \d+ \| \[`(.*?)`\]", page, re.M)
     lines = sum(len((ROOT / "rlvr_lab" / file).read_text("utf-8").splitlines()) for file in files)
     assert f"{len(files)} files" in (ROOT / "README.md").read_text("utf-8")
-    assert 2000 < lines < 2750
+    assert 2000 < lines < 2600
 
 
 def test_only_the_process_package_starts_a_python_worker():

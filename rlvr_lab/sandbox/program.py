@@ -171,7 +171,8 @@ def look_like_a_script() -> None:
     sys.path_importer_cache.clear()  # It holds listings of the host's folders.
     PathFinder.find_spec("absent", sys.path[1:])  # List the folders here, once for all jobs.
     atexit._clear()
-    exec(_WARM_UP, {})  # This fills caches, which every job would otherwise fill again.
+    # This fills caches, which every job would otherwise fill again. The first `compile` builds all of ast's classes.
+    exec(compile(_WARM_UP, MAIN, "exec"), {})
     gc.collect()
     _fill_heap()
     gc.freeze()  # A collection in a job would copy every page that holds one of our objects.

@@ -137,6 +137,12 @@ def test_a_job_cannot_tell_which_worker_it_has_or_how_many_came_before(local):
     assert local.run(look, limits=ROOMY).stdout == first
 
 
+def test_a_job_does_not_repeat_the_setup_of_the_compiler(local):
+    """The worker's own objects are frozen, so these are the classes that were built in the fork."""
+    code = "import gc; print([each for each in gc.get_objects() if isinstance(each, type)])"
+    assert local.run(code, limits=ROOMY).stdout == "[]\n"
+
+
 def test_workers_start_when_needed_and_go_when_closed_or_dropped(local):
     gc.collect()  # Or what earlier tests dropped may close its descriptors in the middle of this one.
     before, descriptors = family(), open_descriptors()

@@ -143,6 +143,14 @@ def test_a_job_does_not_repeat_the_setup_of_the_compiler(local):
     assert local.run(code, limits=ROOMY).stdout == "[]\n"
 
 
+def test_the_workers_own_address_space_is_not_taken_from_the_job(local):
+    code = """import resource
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+print((resource.getrlimit(resource.RLIMIT_AS)[0] - mapped) / 2**20)"""
+    room = float(local.run(code, limits=Limits(seconds=120, memory_mb=64)).stdout)
+    assert room == pytest.approx(64, abs=1.3)  # The job itself may have taken one arena of 1 MB.
+
+
 def test_workers_start_when_needed_and_go_when_closed_or_dropped(local):
     gc.collect()  # Or what earlier tests dropped may close its descriptors in the middle of this one.
     before, descriptors = family(), open_descriptors()

@@ -63,8 +63,8 @@ class _Worker:
         # A package may look for a temporary folder as it loads, and only a disk links to a Python in /tmp.
         self._mount_disk()
         program.preload(preload)
-        self.own_bytes = program.address_space()
         program.look_like_a_script()
+        self.own_bytes = program.address_space()
         isolation.drop_disk()
 
     def serve(self) -> None:

@@ -180,7 +180,7 @@ class Direct(Transport):
 class Relay(Transport):
     """Carries the job's three `pipes` over the host's two descriptors, and caps the output.
 
-    It never blocks on a write, so that time is kept and the host is heard, whoever has stopped reading.
+    It never blocks on a write, so the deadline and the host's messages still apply, whoever has stopped reading.
     A subclass gives the format, in `receive` and `encode`.
     """
 

@@ -160,9 +160,8 @@ class Container:
         deadline = time.monotonic() + engine.WAIT_SECONDS
         while not self._ready and (message := self.receive(deadline)):
             self._ready = message[0] == relay.READY
-        if not self._ready or self._streams.receive(
-            0
-        ):  # A ready container sends nothing, unless it is going.
+        # A ready container sends nothing, unless it is going.
+        if not self._ready or self._streams.receive(0):
             self.close()
         return not self.closed
 

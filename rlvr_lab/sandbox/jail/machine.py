@@ -44,12 +44,8 @@ def main(host: UnixChannel) -> NoReturn:
         system = overlay.prepare()
         isolation.die_with_parent()
         sys.meta_path.clear()  # From here on, an import would run a file that a machine had written.
-        for number in signal.valid_signals() - {
-            signal.SIGKILL,
-            signal.SIGSTOP,
-            signal.SIGPIPE,
-            signal.SIGXFSZ,
-        }:
+        untouched = {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}
+        for number in signal.valid_signals() - untouched:
             signal.signal(number, signal.SIG_DFL)  # Process 1 then gets none, and commands ignore none.
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -196,7 +196,7 @@ class Guest:
         if not self.closed and not self.vm.is_silent():  # A ready guest sends nothing, unless it is going.
             with self._waiting():
                 self.vm.receive(self._seconds)
-                raise OSError("it spoke out of turn")
+                raise OSError("it sent a message between jobs")
         return not self.closed
 
     def send(self, data: bytes) -> None:

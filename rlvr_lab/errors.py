@@ -1,7 +1,6 @@
 """The one exception that means "your input is wrong", as opposed to "this program is"."""
 
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Argument(NamedTuple):
@@ -27,9 +26,3 @@ class InputError(ValueError):
     def in_shell(self) -> str:
         """The message with flags in place of Python's arguments."""
         return "".join(part.flag if isinstance(part, Argument) else str(part) for part in self.args)
-
-
-def whole_number(name: str, value: Any, least: int = 0, most: int = 10**9) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
-    return int(value)

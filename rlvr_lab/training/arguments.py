@@ -1,8 +1,7 @@
 """From the arguments of `train` or `preflight` to a config and an environment, before any model is loaded."""
 
-import os
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from importlib.util import find_spec
@@ -24,8 +23,6 @@ from rlvr_lab.training.recipes import CODE_TASKS, CODE_TOKENS, EPISODES, MAX_TUR
 from rlvr_lab.verifiers import Verifier, as_verifier
 from rlvr_lab.verifiers.identity import sandboxes_of
 
-TaskSource = str | os.PathLike[str] | Iterable[object]
-"""Anything that `load_tasks` or `load_harbor_tasks` reads."""
 AUTO: Final = "auto"
 """Leaves `template` or `vllm` to the recipe. For those two, None is a choice of its own."""
 _NOT_GIVEN = {

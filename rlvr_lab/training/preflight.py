@@ -20,7 +20,8 @@ from rlvr_lab.printed import Printed
 from rlvr_lab.runs.meter import Meter, Used
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.settings import checks_names
-from rlvr_lab.training.arguments import AUTO, TaskSource, resolve
+from rlvr_lab.tasks import TaskSource
+from rlvr_lab.training.arguments import AUTO, resolve
 from rlvr_lab.training.config import Engine, Loss, TrainConfig, Vllm
 from rlvr_lab.training.metrics import batch_metrics
 from rlvr_lab.training.rollouts import sample_rollouts

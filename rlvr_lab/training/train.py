@@ -32,7 +32,8 @@ from rlvr_lab.runs import Run, RunWriter, load_run
 from rlvr_lab.runs.digests import weights_digest
 from rlvr_lab.sandbox import Sandbox
 from rlvr_lab.settings import between, checked, checks_names
-from rlvr_lab.training.arguments import AUTO, TaskSource, describe_run, resolve
+from rlvr_lab.tasks import TaskSource
+from rlvr_lab.training.arguments import AUTO, describe_run, resolve
 from rlvr_lab.training.checkpoints import explaining_a_full_disk
 from rlvr_lab.training.config import MAY_CHANGE_ON_RESUME, Engine, Loss, TrainConfig, Vllm
 from rlvr_lab.training.launch import in_processes, join_processes
